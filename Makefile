@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install quickstart test lint benchmark
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml requirements/no-deps.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --editable '.[dev]'
+	$(BIN)/python -m pip install --no-deps --requirement requirements/no-deps.txt
+	touch $@
+
+quickstart: install
+	$(BIN)/robustlit train quickstart
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: install
+	$(BIN)/python -m pip install --editable '.[benchmarks]'
+	$(BIN)/python -m benchmarks

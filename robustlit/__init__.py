@@ -1,0 +1,1 @@
+"""Train robust image classifiers, and bracket any classifier's robustness between proof and attack."""

@@ -1,0 +1,61 @@
+"""A labelled set of images that is read on demand, wherever it is kept."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from robustlit.seeding import generator_for
+
+
+class Batch(NamedTuple):
+    images: Tensor
+    """(N, C, H, W) float32 in [0, 1]."""
+    labels: Tensor
+    indices: Tensor
+    """Each image's place in the whole set, which seeds whatever is random about it."""
+
+    def to(self, device: torch.device) -> Batch:
+        return Batch(self.images.to(device), self.labels.to(device), self.indices.to(device))
+
+    def rows(self, rows: Tensor | slice) -> Batch:
+        return Batch(self.images[rows], self.labels[rows], self.indices[rows])
+
+
+@dataclass(frozen=True, eq=False)
+class ImageSet:
+    read: Callable[[Tensor], Tensor]
+    """From indices to (N, C, H, W) float32 images in [0, 1]. Picklable, for loader workers."""
+    labels: Tensor
+    """Positions in ``classes``."""
+    indices: Tensor
+    classes: tuple[str, ...]
+    shape: tuple[int, int, int]
+    digest: Callable[[], str]
+    """A hash that changes whenever what ``read`` returns does."""
+    origin: Mapping[str, Any] = field(default_factory=dict)
+    """For the report, as JSON values: ``name``, ``path``, ``split``, and ``notes`` on what was adapted or dropped."""
+    competing: tuple[int, ...] | None = None
+    """The only classes whose logits compete, where the set's protocol says so (ImageNet-A and -R)."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def batch(self, rows: Tensor | slice) -> Batch:
+        return Batch(self.read(self.indices[rows]), self.labels[rows], self.indices[rows])
+
+    def batches(self, size: int) -> Iterator[Batch]:
+        return (self.batch(slice(start, start + size)) for start in range(0, len(self), size))
+
+    def subset(self, rows: Tensor | slice) -> ImageSet:
+        return replace(self, labels=self.labels[rows], indices=self.indices[rows])
+
+    def sample(self, limit: int | None, *, seed: int) -> ImageSet:
+        """A seeded sample in the set's own order. A smaller sample lies inside a larger one."""
+        if limit is None or limit >= len(self):
+            return self
+        return self.subset(torch.randperm(len(self), generator=generator_for(seed, "sample"))[:limit].sort().values)

@@ -1,0 +1,161 @@
+"""The one record from which the terminal table, report.json, report.html and W&B are all made."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from robustlit.schema import Schema
+from robustlit.threat import Threat
+
+SCHEMA_VERSION = 1
+
+
+class Figure(Schema):
+    value: float
+    """A fraction: an mCE of 76.7 is 0.767."""
+    n: int
+    """The number of images behind it."""
+    interval: tuple[float, float] | None = None
+    """95% confidence, for the sampling of images."""
+
+
+class CurvePoint(Schema):
+    radius: float
+    certified_accuracy: Figure
+
+
+class ConfusedPair(Schema):
+    label: str
+    prediction: str
+    count: int
+    certified: int | None = None
+    """How many of these mistakes carry a certificate."""
+
+
+class PairRisk(Schema):
+    """Of ``n`` images of the source, ``reached`` were attacked into the target and ``open`` were not ruled out."""
+
+    source: str
+    target: str
+    n: int
+    reached: int | None
+    open: int | None
+
+
+class GroupDetails(Schema):
+    need: int | None
+    """None for a lone attacker."""
+    trials: int
+    risks: list[PairRisk]
+
+
+class MaskingSign(Schema):
+    """The outcome of one check for masked gradients."""
+
+    check: str
+    found: bool
+    detail: str
+
+
+class SetDetails(Schema):
+    kind: Literal["clean", "shift", "corruption"]
+    origin: dict[str, Any]
+    """``name``, ``path``, ``split``, ``notes``, as far as they apply."""
+    generated: bool = False
+    """Made by robustlit, so its figures are not leaderboard figures."""
+    fingerprint: str
+    """Equal only for the same images, labels and sample."""
+    size: int
+    """Images in the whole set; each figure says how many it used."""
+    proved_by: dict[str, int] = {}
+    broken_by: dict[str, int] = {}
+    curve: list[CurvePoint] = []
+    class_accuracy: dict[str, Figure] = {}
+    confused_pairs: list[ConfusedPair] = []
+    groups: dict[str, GroupDetails] = {}
+
+
+class ModelDetails(Schema):
+    source: str
+    """What the user named."""
+    sha256: str
+    """Of the checkpoint file, or of the weights where there is no file."""
+    method: str | None = None
+    """The training method, where known."""
+    step: int | None = None
+
+
+class CertifierDetails(Schema):
+    method: str
+    """A bound method, ``auto`` for their cascade, or ``smoothing``."""
+    engine: str | None = None
+    precision: str
+    sigma: float | None = None
+    n: int | None = None
+    alpha: float | None = None
+
+
+class AttackDetails(Schema):
+    suite: str
+    eps: float
+    """The radius of every attacked figure. Past the threat's, they and the certified ones are not one bracket."""
+    masking: list[MaskingSign] = []
+
+
+class CorruptionDetails(Schema):
+    source: str
+    generated: bool
+    partial: bool = False
+    """Some of the family's corruptions or severities are missing."""
+    categories: dict[str, str] = {}
+    """From each corruption that is averaged to its category; extras are absent."""
+    baseline: str | None = None
+
+
+class Verdict(Schema):
+    """A claim, and what this evaluation makes of it."""
+
+    claim: dict[str, Any]
+    status: Literal["proved", "unrefuted", "refuted"]
+    reason: str
+
+
+class Snapshot(Schema):
+    """The figures of one checkpoint of a run."""
+
+    checkpoint: str
+    step: int
+    metrics: dict[str, Figure]
+
+
+class Picture(Schema):
+    kind: Literal["corruption", "incorrect_certified", "attack", "impersonation"]
+    set: str
+    index: int
+    label: str
+    prediction: str
+    png: str
+    """Base64."""
+    original_png: str | None = None
+    """The image before the attack."""
+    scenario: str | None = None
+
+
+class Report(Schema):
+    schema_version: Literal[1] = Field(1, alias="schema")
+    metrics: dict[str, Figure]
+    sets: dict[str, SetDetails]
+    classes: list[str]
+    model: ModelDetails
+    threat: Threat | None = None
+    certifier: CertifierDetails | None = None
+    attack: AttackDetails | None = None
+    corruptions: CorruptionDetails | None = None
+    claims: list[Verdict] = []
+    history: list[Snapshot] = []
+    warnings: list[str] = []
+    seed: int
+    config: dict[str, Any] = {}
+    versions: dict[str, str] = {}
+    pictures: list[Picture] = Field([], exclude=True)
+    """Users' images, kept out of report.json so that it can be shared."""

@@ -1,0 +1,79 @@
+"""Reading the YAML that users type, and writing files that are whole or absent."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from ruamel.yaml import YAML, YAMLError
+
+from robustlit.errors import InputError
+
+MAX_YAML_BYTES = 256 * 1024
+MAX_YAML_VALUES = 100_000
+MAX_YAML_DEPTH = 16
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The mapping in a YAML file."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_YAML_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    if len(content) > MAX_YAML_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_YAML_BYTES // 1024} KiB")
+    tree = parse_yaml(content, source=str(path))
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} must hold lines of the form 'key: value'")
+    return tree
+
+
+def parse_yaml(content: str | bytes, *, source: str) -> Any:
+    """Parse YAML 1.2, in which ``off`` and ``no`` stay words, ``010`` is ten and a repeated key is an error."""
+    parser = YAML(typ="safe", pure=True)
+    parser.max_depth = MAX_YAML_DEPTH
+    try:
+        tree = parser.load(content)
+    except (YAMLError, ValueError, TypeError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{source}, line {mark.line + 1}" if mark else source
+        problem = " ".join(str(getattr(error, "problem", None) or error).split())
+        raise InputError(f"{where} is not valid YAML: {problem}") from error
+    _refuse_runaway_aliases(tree, source)
+    return tree
+
+
+def _refuse_runaway_aliases(tree: Any, source: str) -> None:
+    level, seen = [tree], 0
+    for _ in range(MAX_YAML_DEPTH + 1):
+        branches = [
+            node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list)
+        ]
+        seen += sum(map(len, branches))
+        if seen > MAX_YAML_VALUES:
+            raise InputError(f"{source} expands to more than the limit of {MAX_YAML_VALUES:,} values")
+        if not (level := [child for branch in branches for child in branch]):
+            return
+    raise InputError(f"{source} is nested deeper than the limit of {MAX_YAML_DEPTH} levels")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a draft to write to. It becomes ``path`` only once it is complete and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{uuid4().hex[:8]}.part")
+    try:
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8", newline="")

@@ -1,0 +1,28 @@
+"""What to prove, and with which engine."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from robustlit.schema import Radius, Schema
+
+BoundMethod = Literal["ibp", "crown_ibp", "crown", "dual", "alpha_crown"]
+EngineName = Literal["auto", "auto_lirpa", "native"]
+
+
+class BoundsSettings(Schema):
+    engine: EngineName = "auto"
+    """`auto` trains with auto_LiRPA where it is installed, and certifies natively where that covers the network."""
+
+
+class CertifySettings(Schema):
+    method: Literal["auto", BoundMethod, "smoothing", "none"] = "auto"
+    """`auto` is smoothing where there is a sigma, as for a noise-trained checkpoint, and else the cascade of bounds."""
+    radii: tuple[Radius, ...] = ()
+    """Further radii to decide, for a curve of certified accuracy."""
+    sigma: Radius | None = Field(None, gt=0)
+    """Smoothing: the deviation of the noise. Defaults to the one that the checkpoint was trained with."""
+    n: int = Field(100_000, ge=1)
+    """Smoothing: the most draws for an image."""
+    alpha: float = Field(0.001, gt=0, lt=0.5)
+    """Smoothing: the chance that an image's certificate is wrong."""
