@@ -1,0 +1,44 @@
+"""What every benchmark shares: its arguments, its clock and its tables."""
+
+import argparse
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument(
+        "--data",
+        type=Path,
+        default=os.environ.get("ROBUSTLIT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"),
+        help="the folder of real data that docs/benchmarks.md describes",
+    )
+    return parser
+
+
+def timed(work: Callable[[], T]) -> tuple[T, float]:
+    """The result, and the seconds that it took."""
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start
+
+
+def race(contestants: Mapping[str, Callable[[], object]], *, rounds: int = 3, warm_up: bool = True) -> dict[str, float]:
+    """Median seconds of each. They take turns, so that a change of load falls on all alike."""
+    if warm_up:
+        for work in contestants.values():
+            work()
+    laps = [{name: timed(work)[1] for name, work in contestants.items()} for _ in range(rounds)]
+    return {name: statistics.median(lap[name] for lap in laps) for name in contestants}
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        cells = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row)
+        print(f"| {' | '.join(cells)} |", flush=True)
