@@ -1,0 +1,10 @@
+"""Networks: building the built-in ones and users' own, and loading trained ones safely."""
+
+from robustlit.models.building import build_network
+from robustlit.models.card import Card
+from robustlit.models.checks import check_network, weights_digest
+from robustlit.models.importing import import_function
+from robustlit.models.layers import Normalize
+from robustlit.settings.model import NETWORKS
+
+__all__ = ["NETWORKS", "Card", "Normalize", "build_network", "check_network", "import_function", "weights_digest"]

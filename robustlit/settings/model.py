@@ -1,10 +1,78 @@
-"""Which network to build."""
+"""Which network to build, and what a model from elsewhere expects of its input."""
 
+from collections import Counter
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from robustlit.errors import nearest
 from robustlit.schema import Schema
+
+NETWORKS = {
+    "small_cnn": "2 convolutions and 2 linear layers (Wong et al., 2018); the quickest to train and certify",
+    "large_cnn": "4 convolutions and 3 linear layers (Wong et al., 2018)",
+    "cnn7": "5 convolutions and 2 linear layers with batch norm, usual in certified training (Shi et al., 2021)",
+    "resnet20": "CIFAR ResNet of depth 20 (He et al., 2016)",
+    "resnet32": "CIFAR ResNet of depth 32",
+    "resnet56": "CIFAR ResNet of depth 56",
+    "resnet110": "CIFAR ResNet of depth 110, usual in randomized smoothing (Cohen et al., 2019)",
+    "mlp": "2 hidden layers of 256 units",
+}
+DEFAULT_NETWORK = "small_cnn"
+MAX_SIDE = 4096
+
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+Side = Annotated[PositiveInt, Field(le=MAX_SIDE)]
+Shape = tuple[Side, Side, Side]
+
+
+def _listed(value: Any) -> Any:
+    return (value,) if isinstance(value, int | float) else value
 
 
 class ModelSettings(Schema):
     name: str | None = None
-    """A built-in network; `robustlit list` shows them."""
+    """A built-in network; `robustlit list` shows them. Training defaults to `small_cnn`."""
     factory: str | None = None
     """`file.py:function` or `module:function`, which returns your own network."""
+    mean: Annotated[tuple[float, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    """The mean that the network expects to be subtracted from [0, 1] pixels: one number, or one a channel."""
+    std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    """What it expects them to be divided by after that."""
+    classes: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
+    """The class names of a model from elsewhere, in the order of its logits."""
+    shape: Shape | None = None
+    """Its input: `[channels, height, width]`."""
+    resize: Side | None = None
+    """The shorter side that clean images are resized to, before the centre crop to `shape`."""
+    interpolation: Interpolation | None = None
+    """The filter of that resize."""
+    trust: bool = False
+    """Load a file that can run code, such as a pickled module or a `torch.export` program. Only for files you trust."""
+
+    @field_validator("name")
+    @classmethod
+    def _is_built_in(cls, name: str | None) -> str | None:
+        if name is not None and name not in NETWORKS:
+            raise ValueError(f"no built-in network is called {name!r}; {nearest(name, NETWORKS)}")
+        return name
+
+    @field_validator("mean", "std")
+    @classmethod
+    def _in_pixel_units(cls, values: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        if values and max(values) > 1:
+            raise ValueError(f"pixels lie in [0, 1], so {max(values):g} is out of scale; divide by 255")
+        return values
+
+    @field_validator("classes")
+    @classmethod
+    def _are_distinct(cls, classes: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if repeated := [name for name, count in Counter(classes or ()).items() if count > 1]:
+            raise ValueError(f"the class {repeated[0]!r} is listed twice")
+        return classes
+
+    @model_validator(mode="after")
+    def _crop_fits(self) -> Self:
+        if self.resize and self.shape and self.resize < min(self.shape[1:]):
+            raise ValueError(f"resize={self.resize} is smaller than the crop of {self.shape[1]}x{self.shape[2]}")
+        return self

@@ -1,0 +1,79 @@
+"""From settings to an untrained network that takes [0, 1] images."""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from robustlit.errors import InputError
+from robustlit.models.architectures import ARCHITECTURES
+from robustlit.models.importing import blamed_on, import_function
+from robustlit.models.layers import Normalize
+from robustlit.settings.model import DEFAULT_NETWORK, ModelSettings
+
+PerChannel = Sequence[float] | Tensor
+
+
+def build_network(
+    settings: ModelSettings,
+    *,
+    shape: Sequence[int],
+    classes: int,
+    mean: PerChannel | None = None,
+    std: PerChannel | None = None,
+) -> nn.Module:
+    """A network from (N, *shape) images to (N, classes) logits. A factory takes precedence over a name.
+
+    A built-in network starts by normalising with the training set's ``mean`` and ``std``, unless the settings give others.
+    A factory's network is left as it is, unless the settings give a normalisation.
+    """
+    body = build_body(settings, shape=shape, classes=classes)
+    if settings.mean or settings.std:
+        mean, std = settings.mean, settings.std
+    elif settings.factory:
+        return body
+    return behind(normalisation(mean, std, channels=shape[0]), body, flat=not settings.factory)
+
+
+def build_body(settings: ModelSettings, *, shape: Sequence[int] | None, classes: int | None) -> nn.Module:
+    """The network without any normalisation of ours."""
+    if settings.factory:
+        return _call_factory(settings.factory, shape=tuple(shape) if shape else None, num_classes=classes)
+    name = settings.name or DEFAULT_NETWORK
+    if shape is None or classes is None:
+        raise InputError(f"{name} needs the size of its input and output: set model.shape and model.classes")
+    channels, height, width = shape
+    return ARCHITECTURES[name]((channels, height, width), classes)
+
+
+def normalisation(mean: PerChannel | None, std: PerChannel | None, *, channels: int | None) -> Normalize:
+    means, stds = (
+        torch.as_tensor(default if values is None else values, dtype=torch.float32).flatten().cpu()
+        for values, default in ((mean, 0), (std, 1))
+    )
+    channels = channels or max(len(means), len(stds))
+    for key, values in (("mean", means), ("std", stds)):
+        if len(values) not in (1, channels):
+            raise InputError(f"model.{key} has {len(values)} values, but the images have {channels} channel(s)")
+    # A channel that is constant in the training set has no scale to undo.
+    return Normalize(means.expand(channels), stds.where(stds > 1e-6, 1).expand(channels))
+
+
+def behind(normalize: Normalize, body: nn.Module, *, flat: bool = False) -> nn.Sequential:
+    """``body`` after ``normalize``. A flat result keeps the keys of a sequential body; otherwise they gain ``body.``."""
+    layers = body.named_children() if flat else [("body", body)]
+    return nn.Sequential(OrderedDict([("normalize", normalize), *layers]))
+
+
+def _call_factory(reference: str, **offers: object) -> nn.Module:
+    factory = import_function(reference)
+    if isinstance(factory, nn.Module):
+        raise InputError(f"model.factory {reference} is a network; name a function that returns one")
+    with blamed_on(f"model.factory {reference} failed"):
+        wanted = inspect.signature(factory).parameters
+        network = factory(**{key: value for key, value in offers.items() if key in wanted and value is not None})
+    if not isinstance(network, nn.Module):
+        raise InputError(f"model.factory {reference} returned {type(network).__name__}, not a torch.nn.Module")
+    return network
