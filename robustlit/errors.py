@@ -16,9 +16,9 @@ class SoundnessError(RobustlitError):
     """An attack broke a certificate, so no figure from this run can be trusted."""
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
+def nearest(word: str, choices: Iterable[str], *, prefix: str = "") -> str:
     """The end of an error message: the closest valid choice, or else the choices."""
     options = list(choices)
     if close := get_close_matches(word, options, n=1):
-        return f"did you mean {close[0]!r}?"
+        return f"did you mean {prefix + close[0]!r}?"
     return f"choose from {', '.join(options[:20])}{', ...' if len(options) > 20 else ''}"

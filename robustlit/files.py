@@ -8,12 +8,19 @@ from typing import Any
 from uuid import uuid4
 
 from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.composer import MaxDepthExceededError
 
 from robustlit.errors import InputError
 
 MAX_YAML_BYTES = 256 * 1024
 MAX_YAML_VALUES = 100_000
 MAX_YAML_DEPTH = 16
+
+
+def shipped(folder: str = "") -> Path:
+    """The recipes' folder, or one inside it. The wheel has it in the package, and a checkout beside it."""
+    package = Path(__file__).parent
+    return (package / "configs" if (package / "configs").is_dir() else package.parent / "configs") / folder
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -40,6 +47,8 @@ def parse_yaml(content: str | bytes, *, source: str) -> Any:
     except (YAMLError, ValueError, TypeError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{source}, line {mark.line + 1}" if mark else source
+        if isinstance(error, MaxDepthExceededError):
+            raise InputError(f"{where} is nested deeper than the limit of {MAX_YAML_DEPTH} levels") from error
         problem = " ".join(str(getattr(error, "problem", None) or error).split())
         raise InputError(f"{where} is not valid YAML: {problem}") from error
     _refuse_runaway_aliases(tree, source)

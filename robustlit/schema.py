@@ -1,9 +1,15 @@
 """The base of every value that users type or robustlit saves: frozen, typed, and strict about unknown keys."""
 
-from fractions import Fraction
-from typing import Annotated, Any
+import re
+import reprlib
+from typing import TYPE_CHECKING, Annotated, Any, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from robustlit.errors import InputError, nearest
+
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
 
 
 class Schema(BaseModel):
@@ -18,6 +24,59 @@ class Schema(BaseModel):
         defer_build=True,
     )
 
+    @classmethod
+    def parse(cls, tree: Any, *, source: str = "") -> Self:
+        """Validate what a user gave. A failure is one line that names the key, and the nearest valid choice."""
+        try:
+            return cls.model_validate(tree)
+        except ValidationError as error:
+            # A misspelt key also leaves its namesake missing; the misspelling is the cause.
+            problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+            raise InputError(f"{source}{': ' if source else ''}{_explain(cls, problem)}") from error
+
+
+def schemas_in(annotation: Any) -> list[type[Schema]]:
+    """The schemas that a field's type mentions, through unions and containers."""
+    if isinstance(annotation, type) and issubclass(annotation, Schema):
+        return [annotation]
+    return [schema for argument in get_args(annotation) for schema in schemas_in(argument)]
+
+
+def _explain(root: type[Schema], problem: "ErrorDetails") -> str:
+    path, holders = [], [root]
+    for part in problem["loc"][: -1 if problem["type"] == "extra_forbidden" else None]:
+        # Pydantic also lists the member of a union that it tried, which is no key.
+        members = [holder for holder in holders if len(holders) > 1 and _tag(holder) == part]
+        fields = [holder.model_fields[part] for holder in holders if part in holder.model_fields]
+        if members:
+            holders = members
+        elif holders or isinstance(part, int):
+            path.append(str(part))
+            holders = schemas_in(fields[0].annotation) if fields else holders
+    key, value, context = ".".join(path), problem["input"], problem.get("ctx", {})
+    match problem["type"]:
+        case "extra_forbidden":
+            prefix = f"{key}." if key else ""
+            word, known = str(problem["loc"][-1]), [name for holder in holders for name in holder.model_fields]
+            return f"unknown key {prefix + word!r}; {nearest(word, known, prefix=prefix)}"
+        case "missing":
+            return f"{key} is required"
+        case "union_tag_invalid":
+            return f"{key}.name cannot be {context['tag']!r}; {nearest(context['tag'], map(_tag, holders))}"
+        case "literal_error":
+            choices = re.findall(r"'([^']*)'", context["expected"]) or [context["expected"]]
+            return f"{key} cannot be {value!r}; {nearest(str(value), choices)}"
+        case "value_error":
+            return f"{key}{': ' if key else ''}{context['error']}"
+        case "model_type" | "model_attributes_type":
+            known = [name for holder in holders for name in holder.model_fields]
+            return f"{key or 'it'} is a group of keys ({', '.join(dict.fromkeys(known))}), not {reprlib.repr(value)}"
+    return f"{key} cannot be {reprlib.repr(value)}: {problem['msg'][0].lower()}{problem['msg'][1:]}"
+
+
+def _tag(schema: type[Schema]) -> str:
+    return str(schema.model_fields["name"].default) if "name" in schema.model_fields else ""
+
 
 def _divide(value: Any) -> Any:
     if isinstance(value, bool):
@@ -26,7 +85,7 @@ def _divide(value: Any) -> Any:
         return value
     top, _, bottom = value.partition("/")
     try:
-        return float(Fraction(float(top)) / Fraction(float(bottom)))
+        return float(top) / float(bottom)
     except (ValueError, ArithmeticError):
         raise ValueError("expected a number, or a fraction such as 8/255") from None
 

@@ -1,9 +1,12 @@
 """The one record from which the terminal table, report.json, report.html and W&B are all made."""
 
-from typing import Any, Literal
+import json
+from pathlib import Path
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
+from robustlit.errors import InputError
 from robustlit.schema import Schema
 from robustlit.threat import Threat
 
@@ -112,6 +115,12 @@ class CorruptionDetails(Schema):
     baseline: str | None = None
 
 
+class PerturbationDetails(Schema):
+    source: str
+    generated: bool
+    partial: bool = False
+
+
 class Verdict(Schema):
     """A claim, and what this evaluation makes of it."""
 
@@ -151,6 +160,7 @@ class Report(Schema):
     certifier: CertifierDetails | None = None
     attack: AttackDetails | None = None
     corruptions: CorruptionDetails | None = None
+    perturbations: PerturbationDetails | None = None
     claims: list[Verdict] = []
     history: list[Snapshot] = []
     warnings: list[str] = []
@@ -159,3 +169,18 @@ class Report(Schema):
     versions: dict[str, str] = {}
     pictures: list[Picture] = Field([], exclude=True)
     """Users' images, kept out of report.json so that it can be shared."""
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """The report in a report.json, or in a run folder, without its pictures."""
+        file = path / "report.json" if path.is_dir() else path
+        try:
+            tree = json.loads(file.read_bytes())
+        except OSError as error:
+            raise InputError(f"cannot read {file}: {error.strerror}") from error
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{file} is cut off, or is not JSON") from error
+        version = tree.get("schema") if isinstance(tree, dict) else None
+        if isinstance(version, int) and version > SCHEMA_VERSION:
+            raise InputError(f"{file} has the newer format {version}; upgrade robustlit to read it")
+        return cls.parse(tree, source=f"{file} is not a robustlit report")
