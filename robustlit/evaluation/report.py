@@ -125,7 +125,7 @@ class Verdict(Schema):
     """A claim, and what this evaluation makes of it."""
 
     claim: dict[str, Any]
-    status: Literal["proved", "unrefuted", "refuted"]
+    status: Literal["proved", "unrefuted", "refuted", "untested"]
     reason: str
 
 
