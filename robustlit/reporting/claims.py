@@ -1,0 +1,209 @@
+"""Judging claims: a proof can only confirm one, and an attack can only refute one."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from robustlit.errors import InputError, nearest
+from robustlit.evaluation.report import Figure, Report, Verdict
+from robustlit.reporting import wording
+from robustlit.settings.claims import Claim
+from robustlit.threat import Threat
+
+Status = Literal["proved", "unrefuted", "refuted", "untested"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope:
+    """What an evaluation is going to measure, as far as its settings tell."""
+
+    data: Sequence[str]
+    """The name and the path of the clean set, whichever it has."""
+    threat: Threat | None = None
+    certified_radii: Collection[float] = ()
+    """``threat.eps`` and ``certify.radii``; empty without a certifier."""
+    attack_eps: float | None = None
+    """None without an attack."""
+    shifts: Collection[str] = ()
+    scenarios: Collection[str] = ()
+    corruptions: bool = False
+    baseline: bool = False
+    perturbations: bool = False
+
+
+class Evidence(NamedTuple):
+    key: str
+    figure: Figure
+    description: str
+
+
+class Bracket(NamedTuple):
+    """The figures of a report that bound a claim's metric, within the claim's own threat model."""
+
+    floors: list[Evidence]
+    ceilings: list[Evidence]
+    tested: bool
+    """The claim's own ball was attacked, or the metric itself was measured."""
+
+
+def check_claims(claims: Iterable[Claim], scope: Scope) -> None:
+    """Refuse, before any work, a claim which this evaluation could neither prove nor attack."""
+    for claim in claims:
+        pinned = claim.pinned(data=None, threat=scope.threat)
+        obstacle = _mismatch(pinned, scope.data) or _missing_set(pinned, scope) or _missing_ball(pinned, scope)
+        if obstacle:
+            raise InputError(f"cannot judge the claim that {statement(pinned)}: {obstacle}")
+
+
+def judge_claims(report: Report, claims: Iterable[Claim]) -> list[Verdict]:
+    """One verdict a claim. One that the report cannot judge is ``untested``, never ``unrefuted``.
+
+    ``proved`` and ``refuted`` each need the whole 95% interval on their side of the claimed value.
+    """
+    verdicts = []
+    for claim in claims:
+        pinned = claim.pinned(data=next(iter(wording.data_names(report)), None), threat=report.threat)
+        status, reason = _judge(report, pinned)
+        verdicts.append(Verdict(claim=pinned.model_dump(mode="json"), status=status, reason=reason))
+    return verdicts
+
+
+def failed_claims(verdicts: Iterable[Verdict]) -> list[Verdict]:
+    """Those that should stop a release: the refuted, and the unproved that say ``must_prove``."""
+    return [
+        verdict
+        for verdict in verdicts
+        if verdict.status == "refuted" or (verdict.claim.get("must_prove") and verdict.status != "proved")
+    ]
+
+
+def statement(claim: Claim) -> str:
+    value = f"{claim.value:.10g}" if claim.measure == "top5_distance" else f"{claim.value * 100:.10g}%"
+    where = (f" on {claim.data}" if claim.data else "") + (f" at {wording.ball(claim.threat)}" if claim.threat else "")
+    return f"{claim.metric} is at {'least' if claim.at_least else 'most'} {value}{where}"
+
+
+def set_of(claim: Claim) -> str:
+    """The part of the claim's key that names its set."""
+    return claim.metric.rpartition("/")[0].partition("/group/")[0].removesuffix("/confusion")
+
+
+def bracket(report: Report, claim: Claim) -> Bracket:
+    """Empty where the report is about other data."""
+    if _mismatch(claim, wording.data_names(report)):
+        return Bracket([], [], tested=False)
+
+    def evidence(key: str, description: str) -> list[Evidence]:
+        return [Evidence(key, report.metrics[key], description)] if key in report.metrics else []
+
+    if claim.threat is None or not claim.bracketed:
+        measured = evidence(claim.metric, "measured") if claim.threat in (None, report.threat) else []
+        return Bracket(measured, measured, tested=bool(measured))
+
+    name, parent = set_of(claim), claim.metric.rpartition("/")[0]
+    suffix = "_accuracy" if parent == name else ""
+    floors, ceilings = [], evidence(f"{name}/accuracy", "accuracy with no attack") if suffix else []
+    if report.threat:
+        certified = f"{parent}/certified{suffix}"
+        if _within(claim.threat, report.threat):
+            floors += evidence(certified, f"certified at {wording.ball(report.threat)}")
+        for point in report.sets[name].curve if suffix and name in report.sets else ():
+            if _within(claim.threat, proved := report.threat.at(point.radius)):
+                floors.append(Evidence(certified, point.certified_accuracy, f"certified at {wording.ball(proved)}"))
+    attacked, attacks = wording.attack_ball(report), []
+    if report.attack and attacked and _within(attacked, claim.threat):
+        attacks = evidence(f"{parent}/attacked{suffix}", f"after {report.attack.suite} at {wording.ball(attacked)}")
+    return Bracket(floors, attacks + ceilings, tested=bool(attacks and attacked and _within(claim.threat, attacked)))
+
+
+def _within(inner: Threat, outer: Threat) -> bool:
+    """Whether one ball lies in another, at any image size. An L2 ball lies in the L-infinity ball of its radius."""
+    shape_fits = inner.norm == outer.norm or inner.norm == "l2"
+    return shape_fits and inner.eps <= outer.eps * (1 + 1e-9) and (inner.clip or not outer.clip)
+
+
+def _judge(report: Report, claim: Claim) -> tuple[Status, str]:
+    if obstacle := _mismatch(claim, wording.data_names(report)):
+        return "untested", obstacle
+    floors, ceilings, tested = bracket(report, claim)
+    # Each smoothing certificate is wrong with probability alpha, so that share of them proves nothing.
+    slack = (report.certifier.alpha or 0) if report.certifier and claim.bracketed else 0
+    slack *= _certificates_per_trial(report, claim)
+
+    def told(found: Iterable[Evidence]) -> str:
+        return "; ".join(_describe(evidence) for evidence in found) + wording.qualifiers(report, set_of(claim))
+
+    for evidence in ceilings:
+        # Without an interval there is no allowance to make, and a gate must not open for lack of one.
+        low, high = evidence.figure.interval or (evidence.figure.value, evidence.figure.value)
+        if high < claim.value if claim.at_least else low > claim.value:
+            return "refuted", told([evidence])
+    for evidence in floors:
+        if evidence.figure.interval:
+            low, high = evidence.figure.interval
+            if max(low - slack, 0) >= claim.value if claim.at_least else high <= claim.value:
+                return "proved", told([evidence])
+    if not tested:
+        if claim.threat and claim.bracketed and (floors or ceilings):
+            return "untested", f"not proved, and no attack measured it at {wording.ball(claim.threat)}"
+        where = f" at {wording.ball(claim.threat)}" if claim.threat else ""
+        return "untested", f"this evaluation did not measure {claim.metric}{where}"
+    return "unrefuted", f"neither proved nor refuted: {told([*floors[:1], *ceilings[: claim.bracketed]])}"
+
+
+def _certificates_per_trial(report: Report, claim: Claim) -> int:
+    """A team's trial rests on one certificate for each source class."""
+    clean, scenario = report.sets.get("clean"), claim.metric.partition("/group/")[2].partition("/")[0]
+    group = clean.groups.get(scenario) if clean else None
+    return len({risk.source for risk in group.risks}) if group and group.need else 1
+
+
+def _describe(evidence: Evidence) -> str:
+    key, figure, description = evidence
+    spread = f"95% interval {wording.interval(key, figure)}" if figure.interval else "no interval, so taken as it is"
+    return f"{wording.show(key, figure.value)} {description} ({spread}, n={figure.n:,})"
+
+
+def _mismatch(claim: Claim, data: Sequence[str]) -> str | None:
+    if claim.needs_threat and claim.threat is None:
+        return "it needs a threat model, and neither it nor this evaluation has one"
+    if claim.data and not any(name == claim.data or _same_path(name, claim.data) for name in data):
+        return f"it is about {claim.data}, and this evaluation is on {data[0] if data else 'other data'}"
+    return None
+
+
+def _same_path(first: str, second: str) -> bool:
+    return Path(first).absolute() == Path(second).absolute()
+
+
+def _missing_set(claim: Claim, scope: Scope) -> str | None:
+    family = claim.metric.partition("/")[0]
+    sets = ["clean", *scope.shifts, *["corruptions"] * scope.corruptions, *["perturbations"] * scope.perturbations]
+    if family not in sets:
+        return f"no set is called {family!r}; {nearest(family, sets)}"
+    if claim.measure in ("ce", "mce", "relative_mce") and not scope.baseline:
+        return "it needs corruptions.baseline"
+    if scenario := claim.metric.partition("/group/")[2].partition("/")[0]:
+        if not scope.scenarios:
+            return "no scenario is played"
+        if scenario not in (played := [*scope.scenarios, "targeted", "untargeted"]):
+            return f"no scenario is called {scenario!r}; {nearest(scenario, played)}"
+    return None
+
+
+def _missing_ball(claim: Claim, scope: Scope) -> str | None:
+    if claim.threat is None:
+        return None
+    if scope.threat is None:
+        return "this evaluation has no threat"
+    if not claim.bracketed:
+        same = claim.threat == scope.threat and scope.certified_radii
+        return None if same else f"it needs a certifier at {wording.ball(claim.threat)}"
+    if any(_within(claim.threat, scope.threat.at(eps)) for eps in scope.certified_radii):
+        return None
+    if claim.must_prove:
+        return f"it must be proved, and nothing is certified at {wording.ball(claim.threat)}"
+    if scope.attack_eps is not None and _within(scope.threat.at(scope.attack_eps), claim.threat):
+        return None
+    return f"nothing is certified or attacked at {wording.ball(claim.threat)}"

@@ -1,0 +1,122 @@
+"""How figures and names are written, so that every medium says the same."""
+
+import math
+import re
+
+from robustlit.evaluation.report import Figure, Report
+from robustlit.threat import Threat
+
+ABSENT = "-"
+_PROVED = ("certified_accuracy", "correct_certified", "certified")
+_POINTS = ("drop", "incorrect_certified_growth")
+_SCORES = ("ce", "mce", "relative_mce", "mfr")
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def plain(text: str) -> str:
+    """Users' text on one line, with control characters spelled out, so that it cannot steer a terminal."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def percent(value: float, *, down: bool = False) -> str:
+    """To one decimal. Only all is 100.0% and only none is 0.0%; ``down`` is for figures that are proved."""
+    tenths = math.floor(round(value * 1000, 6)) if down else round(value * 1000)
+    if value > 0 and tenths == 0:
+        return "<0.1%"
+    return f"{(min(tenths, 999) if value < 1 else tenths) / 10:.1f}%"
+
+
+def show(key: str, value: float) -> str:
+    """The value of a metric, in the unit that its readers expect."""
+    measure = key.rpartition("/")[2]
+    if measure in _SCORES:
+        return f"{value * 100:.1f}"
+    if measure in _POINTS:
+        return f"{value * 100:+.1f} pt" if value else "0.0 pt"
+    if measure == "top5_distance":
+        return f"{value:.2f}"
+    return percent(value, down=measure in _PROVED)
+
+
+def interval(key: str, figure: Figure) -> str:
+    """Rounded outwards."""
+    if figure.interval is None:
+        return ""
+    scale = 10 if key.endswith("top5_distance") else 1000
+    low, high = (round(end * scale, 6) for end in figure.interval)
+    return f"{math.floor(low) / 10:.1f} to {math.ceil(high) / 10:.1f}"
+
+
+def ball(threat: Threat) -> str:
+    eps, steps = threat.eps, threat.eps * 255
+    in_steps = abs(steps - round(steps)) < 1e-6 and round(eps, 6) != eps
+    radius = f"{round(steps)}/255" if in_steps else f"{eps:.6g}"
+    return f"{'L-infinity' if threat.norm == 'linf' else 'L2'} radius {radius}{'' if threat.clip else ', unclipped'}"
+
+
+def radius(threat: Threat) -> str:
+    return ball(threat).split()[2].rstrip(",")
+
+
+def attack_ball(report: Report) -> Threat | None:
+    return report.threat.at(report.attack.eps) if report.threat and report.attack else None
+
+
+def two_radii(report: Report) -> bool:
+    """Whether the attacked figures are about another ball than the certified ones."""
+    return attack_ball(report) not in (None, report.threat)
+
+
+def is_generated(report: Report, name: str) -> bool:
+    if name in report.sets:
+        return report.sets[name].generated
+    family = {"corruptions": report.corruptions, "perturbations": report.perturbations}.get(name.partition("/")[0])
+    return family is not None and family.generated
+
+
+def qualifiers(report: Report, name: str) -> str:
+    """What must follow a set's name wherever it appears, such as " (generated, partial)"."""
+    partial = name == "corruptions" and report.corruptions is not None and report.corruptions.partial
+    words = ["generated"] * is_generated(report, name) + ["partial"] * partial
+    return f" ({', '.join(words)})" if words else ""
+
+
+def set_label(report: Report, name: str) -> str:
+    return name + qualifiers(report, name)
+
+
+def data_names(report: Report) -> list[str]:
+    """The names by which the clean set is known."""
+    origin = report.sets["clean"].origin if "clean" in report.sets else {}
+    return [str(origin[key]) for key in ("name", "path") if origin.get(key)]
+
+
+def data_name(report: Report) -> str:
+    return next(iter(data_names(report)), "unnamed data")
+
+
+def main_sets(report: Report) -> list[str]:
+    """The clean set, the shifts, and the corrupted sets pooled as one."""
+    names = [name for name, details in report.sets.items() if details.kind != "corruption"]
+    return names + ["corruptions"] * ("corruptions/accuracy" in report.metrics and "corruptions" not in names)
+
+
+def corrupted_sets(report: Report) -> list[str]:
+    return [name for name, details in report.sets.items() if details.kind == "corruption" and name != "corruptions"]
+
+
+def scenarios(report: Report, name: str = "clean") -> list[str]:
+    """The scenarios played on a set. The two ordinary ones count only where they are alone."""
+    prefix = f"{name}/group/"
+    played = list(dict.fromkeys(key[len(prefix) :].split("/")[0] for key in report.metrics if key.startswith(prefix)))
+    return [scenario for scenario in played if scenario not in ("targeted", "untargeted")] or played
+
+
+def certifier_name(report: Report) -> str:
+    certifier = report.certifier
+    if certifier is None:
+        return "none"
+    if certifier.method == "smoothing":
+        return f"smoothing (sigma {certifier.sigma:g}, up to {certifier.n:,} draws, alpha {certifier.alpha:g})"
+    method = "the cascade of bounds" if certifier.method == "auto" else certifier.method
+    return f"{method} ({', '.join(filter(None, (certifier.engine, certifier.precision)))})"
