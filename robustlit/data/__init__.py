@@ -1,0 +1,21 @@
+"""Labelled images from anywhere, as sets that are read on demand and matched to a model."""
+
+from robustlit.data.arrays import from_arrays
+from robustlit.data.classes import numbered
+from robustlit.data.geometry import Preprocessing
+from robustlit.data.imageset import Batch, ImageSet
+from robustlit.data.loading import TrainingSets, load_test_set, load_training_sets, pin_splits
+from robustlit.data.matching import match_to_model
+
+__all__ = [
+    "Batch",
+    "ImageSet",
+    "Preprocessing",
+    "TrainingSets",
+    "from_arrays",
+    "load_test_set",
+    "load_training_sets",
+    "match_to_model",
+    "numbered",
+    "pin_splits",
+]

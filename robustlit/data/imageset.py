@@ -54,8 +54,24 @@ class ImageSet:
     def subset(self, rows: Tensor | slice) -> ImageSet:
         return replace(self, labels=self.labels[rows], indices=self.indices[rows])
 
+    def with_origin(self, **origin: Any) -> ImageSet:
+        return replace(self, origin={**self.origin, **origin})
+
+    def noting(self, *notes: str) -> ImageSet:
+        """The same set, with more for the report to say about it."""
+        return self.with_origin(notes=[*self.origin.get("notes", ()), *notes])
+
+    @property
+    def title(self) -> str:
+        """What messages call the set."""
+        return str(self.origin.get("path") or self.origin.get("name") or "the set")
+
     def sample(self, limit: int | None, *, seed: int) -> ImageSet:
         """A seeded sample in the set's own order. A smaller sample lies inside a larger one."""
         if limit is None or limit >= len(self):
             return self
         return self.subset(torch.randperm(len(self), generator=generator_for(seed, "sample"))[:limit].sort().values)
+
+
+Splits = dict[str, Callable[[], ImageSet]]
+"""A source's parts, each opened on demand: ``train``, ``validation``, ``test``, or ``all`` where it has no split."""

@@ -1,10 +1,41 @@
 """Where images come from."""
 
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator, model_validator
 
-from robustlit.schema import Schema, Share
+from robustlit.errors import nearest
+from robustlit.schema import Schema
+
+KNOWN_SETS = {
+    "digits": "5,000 MNIST digits, 28x28, 4,000 + 1,000; embedded",
+    "badges": "two-digit ID badges 00 to 59 made from those digits, 16x32; embedded",
+    "mnist": "handwritten digits, 28x28, 60,000 + 10,000",
+    "fashion_mnist": "10 kinds of clothing, 28x28, 60,000 + 10,000",
+    "cifar10": "10 kinds of object, 32x32, 50,000 + 10,000",
+    "cifar100": "100 kinds of object, 32x32, 50,000 + 10,000",
+    "gtsrb": "43 German traffic signs, brought to 48x48",
+    "imagenet": "ImageNet-1k, as ROOT/imagenet/val/WNID/; no download",
+    "cifar10_1": "a shift of CIFAR-10: 2,000 newly collected test images (v6)",
+    "cinic10": "a shift of CIFAR-10: ImageNet images at 32x32, without those from CIFAR-10 itself",
+    "imagenet_a": "a shift of ImageNet: 7,500 naturally hard images of 200 classes",
+    "imagenet_r": "a shift of ImageNet: 30,000 renditions of 200 classes",
+    "imagenet_sketch": "a shift of ImageNet: 50,889 sketches of all classes",
+}
+"""What `data.name` and `shifts.NAME.name` accept."""
+
+CORRUPTED_SETS = {
+    "mnist_c": "MNIST's test set under 15 corruptions",
+    "cifar10_c": "CIFAR-10's test set under 15 + 4 corruptions at 5 severities",
+    "cifar100_c": "CIFAR-100's test set under 15 + 4 corruptions at 5 severities",
+    "imagenet_c": "ImageNet's validation set under 15 + 4 corruptions at 5 severities",
+}
+"""The names that `corruptions.source` accepts in place of a folder."""
+
+PERTURBED_SETS = {"imagenet_p": "ImageNet's validation set as short videos of small perturbations"}
+
+MAX_SIDE = 4096
+Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 
 
 class SourceSettings(Schema):
@@ -15,16 +46,60 @@ class SourceSettings(Schema):
     download: bool = False
     """Fetch a known set that is not under `root` yet."""
     path: str | None = None
-    """Your own set: an `.npz`, folders of classes, or a CSV of labels."""
+    """Your own set: an `.npz`, folders of classes (also in a `.zip`), or a CSV of labels."""
     limit: int | None = Field(None, ge=1)
     """Evaluate a seeded sample of this size."""
+    match: Literal["name", "position"] = "name"
+    """`position` declares that the set's first class is the model's first output, and so on, whatever their names."""
+    mask: Literal["auto", "none", "imagenet_a", "imagenet_r"] = "auto"
+    """Which 200 of ImageNet's logits compete. `auto` recognises copies of ImageNet-A and -R."""
+
+    @field_validator("name")
+    @classmethod
+    def _is_known(cls, name: str | None) -> str | None:
+        if name in CORRUPTED_SETS:
+            raise ValueError(f"{name} holds many test sets: give it as corruptions.source")
+        if name is not None and name not in KNOWN_SETS:
+            raise ValueError(f"unknown data set {name!r}; {nearest(name, KNOWN_SETS)}")
+        return name
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.name is not None and self.path is not None:
+            raise ValueError(f"give a name or a path, not both ({self.name!r} and {self.path!r})")
+        return self
+
+
+class HeldOut(Schema):
+    """How training divided a set that has no test split, so that evaluation finds the same part or refuses."""
+
+    share: float = Field(gt=0, lt=1)
+    """The share that was held out."""
+    seed: int
+    """The seed that chose it."""
+    block: int | None = Field(None, ge=1)
+    """The block length that was used."""
+    fingerprint: str
+    """A hash of all images and labels, in order."""
+    witnesses: tuple[str, ...] = ()
+    """Hashes of a few training images, by which an altered copy of the set is recognised."""
 
 
 class DataSettings(SourceSettings):
+    size: Side | tuple[Side, Side] | None = None
+    """Bring images to this side, or `[height, width]`, unless the model states its own size."""
     batch_size: int = Field(128, ge=1)
     """Training images in a step, on each device."""
-    validation: Share = 0.1
-    """The share of the training images that is held out to choose the checkpoint."""
+    validation: float = Field(0.1, ge=0, lt=1)
+    """The share of the training images that is held out to choose the checkpoint, if the set has no such split."""
+    holdout: float = Field(0.2, gt=0, lt=1)
+    """The share that training holds out as the test part of a set that has none."""
+    block: int | None = Field(None, ge=1)
+    """Each run of this many images of a class shows the same object, and stays on one side of every split."""
+    split_seed: int | None = None
+    """Seeds the splits alone. Training fills it in from `seed`."""
+    held_out: HeldOut | None = None
+    """Training fills this in for a set with no test split. Set it to `null` to evaluate on all the images."""
     workers: int = Field(0, ge=0)
     """Loader processes for training."""
     augment: tuple[dict[str, Any], ...] = ()
@@ -36,5 +111,11 @@ class ShiftSettings(SourceSettings):
 
     augment: tuple[dict[str, Any], ...] = ()
     """An albumentations pipeline that is applied to each image."""
-    frequencies: dict[str, float] | None = None
-    """Relative class frequencies, by class name."""
+    frequencies: dict[str, Annotated[float, Field(ge=0)]] | None = None
+    """Relative class frequencies, by class name. Other classes count 1, or 0 if the given ones sum to 1."""
+
+    @model_validator(mode="after")
+    def _shifts_something(self) -> Self:
+        if not (self.name or self.path or self.augment or self.frequencies):
+            raise ValueError("a shift needs a name, a path, augment or frequencies")
+        return self

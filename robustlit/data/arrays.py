@@ -1,0 +1,173 @@
+"""Image sets over arrays, in memory or mapped from a file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robustlit.data.classes import check_names, numbered, positions_of
+from robustlit.data.imageset import ImageSet
+from robustlit.data.stores import file_stamp
+from robustlit.errors import InputError
+from robustlit.settings.data import MAX_SIDE
+
+MAX_CLASSES = 100_000
+_ROUNDING = 1e-5
+
+
+@dataclass(eq=False)
+class ArrayReader:
+    pixels: np.ndarray
+    """(N, H, W), or four axes with the channels first or last."""
+    channels_last: bool
+    white: int
+
+    def __call__(self, indices: Tensor) -> Tensor:
+        chosen = self._channels_first(self.pixels[indices.cpu().numpy()])
+        images = torch.from_numpy(chosen.astype(np.float32, order="C"))
+        return images.clamp_(0, 1) if self.white == 1 else images.div_(self.white)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        _, channels, height, width = self._channels_first(self.pixels[:1]).shape
+        return channels, height, width
+
+    def digest(self) -> str:
+        state = sha256(repr((self.pixels.shape, self.pixels.dtype.str, self.channels_last, self.white)).encode())
+        if mapping := self._mapping():
+            state.update(repr((mapping, file_stamp(mapping["filename"]))).encode())
+        else:
+            for start in range(0, len(self.pixels), 256):
+                state.update(np.ascontiguousarray(self.pixels[start : start + 256]).data)
+        return state.hexdigest()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A loader worker maps the file again, rather than being sent a copy of it.
+        return {**vars(self), "pixels": self._mapping() or self.pixels}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        pixels = state["pixels"]
+        vars(self).update(state, pixels=np.memmap(mode="r", **pixels) if isinstance(pixels, dict) else pixels)
+
+    def _mapping(self) -> dict[str, Any] | None:
+        array = self.pixels
+        # A view of a map keeps the file name and offset of the whole, so they do not describe it.
+        if not isinstance(array, np.memmap) or array.filename is None or isinstance(array.base, np.ndarray):
+            return None
+        layout = {"dtype": array.dtype, "shape": array.shape, "order": "C" if array.flags.c_contiguous else "F"}
+        return {"filename": Path(array.filename), "offset": array.offset, **layout}
+
+    def _channels_first(self, pixels: np.ndarray) -> np.ndarray:
+        if pixels.ndim == 3:
+            return pixels[:, None]
+        return pixels.transpose(0, 3, 1, 2) if self.channels_last else pixels
+
+
+def from_arrays(
+    images: Any,
+    labels: Any,
+    *,
+    classes: Sequence[str] | None = None,
+    name: str = "arrays",
+    channels_last: bool | None = None,
+) -> ImageSet:
+    """A set over NumPy arrays or tensors, which are not copied.
+
+    Images are (N, H, W), (N, C, H, W) or (N, H, W, C): integers from 0 to 255, uint16, or floats in [0, 1].
+    Labels are (N,) or (N, 1) whole numbers or names, or (N, K) one-hot rows.
+    """
+    pixels = as_array(images, f"{name}: the images")
+    if pixels.ndim and not pixels.size:
+        raise InputError(f"{name} is empty: it holds no images")
+    if channels_last is None:
+        channels_last = _has_channels_last(pixels.shape, name, is_tensor=isinstance(images, Tensor))
+    reader = ArrayReader(pixels, channels_last, _white(pixels, name))
+    if max(reader.shape) > MAX_SIDE:
+        raise InputError(f"{name}: images of shape {reader.shape} are past the limit of {MAX_SIDE} pixels a side")
+    given = as_array(labels, f"{name}: the labels")
+    if given.shape[:1] != pixels.shape[:1]:
+        raise InputError(f"{name} has {len(pixels):,} images, but labels of shape {given.shape}")
+    positions, names = read_labels(given, classes, name)
+    return ImageSet(reader, positions, torch.arange(len(pixels)), names, reader.shape, reader.digest, {"name": name})
+
+
+def as_array(values: Any, what: str) -> np.ndarray:
+    if isinstance(values, Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    try:
+        return np.asanyarray(values)
+    except (ValueError, TypeError):
+        raise InputError(f"{what} differ in shape; images of mixed sizes can be given as folders") from None
+
+
+def read_labels(labels: np.ndarray, classes: Sequence[str] | None, name: str) -> tuple[Tensor, tuple[str, ...]]:
+    """Each label's position among the classes, and the classes' names."""
+    names = None if classes is None else check_names(classes, name)
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and labels.dtype.kind in "biuf":
+        if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
+            raise InputError(f"{name}: labels of shape {labels.shape} are not one-hot; give one class for each image")
+        labels, names = labels.argmax(1), names or numbered(labels.shape[1])
+    if labels.ndim != 1:
+        raise InputError(f"{name}: labels must have shape (N,), (N, 1) or (N, classes), not {labels.shape}")
+    if labels.dtype.kind in "USO":
+        return positions_of(
+            [w.decode(errors="replace") if isinstance(w, bytes) else str(w) for w in labels], names, name
+        )
+    if labels.dtype.kind not in "biuf":
+        raise InputError(f"{name}: labels must be whole numbers or names, not {labels.dtype}")
+    if labels.dtype.kind == "f" and (broken := labels[labels != np.floor(labels)]).size:
+        raise InputError(f"{name}: labels must be whole numbers, but one is {broken[0]:g}")
+    count = MAX_CLASSES if names is None else len(names)
+    for extreme in (labels.min().item(), labels.max().item()):
+        if not 0 <= extreme < count:
+            raise InputError(f"{name}: label {extreme} is out of range; labels run from 0 to at most {count - 1:,}")
+    return torch.from_numpy(labels.astype(np.int64)), names or numbered(int(labels.max()) + 1)
+
+
+def _has_channels_last(shape: tuple[int, ...], name: str, *, is_tensor: bool) -> bool:
+    if len(shape) == 3:
+        return False
+    if len(shape) != 4:
+        raise InputError(f"{name}: images must have shape (N, H, W), (N, C, H, W) or (N, H, W, C), not {shape}")
+    first, last = shape[1] in (1, 3), shape[3] in (1, 3)
+    if first != last:
+        return last
+    if is_tensor:  # channels come first by PyTorch's convention
+        return False
+    cause = "either axis could be the channels" if first else "expected 1 or 3 channels, first or last"
+    raise InputError(
+        f"{name}: the channel order of shape {shape} is unclear ({cause}); from_arrays takes channels_last"
+    )
+
+
+def _white(pixels: np.ndarray, name: str) -> int:
+    """The value that stands for full brightness."""
+    if pixels.dtype.kind not in "biuf":
+        raise InputError(f"{name}: images must be uint8 or floats in [0, 1], not {pixels.dtype}")
+    if pixels.dtype == np.uint8 and pixels[:64].max() > 1:  # spares a pass over a mapped file
+        return 255
+    low, high = float(pixels.min()), float(pixels.max())
+    if not np.isfinite([low, high]).all():
+        raise InputError(f"{name}: the images contain NaN or infinite values")
+    outside = f"{name}: pixels run from {low:g} to {high:g}, outside"
+    if pixels.dtype.kind in "bf":
+        if low < -_ROUNDING or high > 1 + _ROUNDING:
+            cure = "divide them by 255" if low >= 0 and 16 < high <= 255 else "leave normalisation to the network"
+            raise InputError(f"{outside} [0, 1]; {cure}")
+        return 1
+    if high == 1 and low >= 0:
+        raise InputError(f"{name}: integer pixels run from 0 to 255, but these are only 0 and 1; give them as floats")
+    if pixels.dtype.name == "uint16" and high > 255:
+        return 65535
+    if low < 0 or high > 255:
+        raise InputError(f"{outside} 0 to 255")
+    return 255

@@ -1,0 +1,72 @@
+"""Bringing a set to a model: its classes, its size and its channels, each change noted for the report."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from hashlib import sha256
+
+from torch import Tensor
+
+from robustlit.data.classes import match_classes
+from robustlit.data.decoding import FileReader
+from robustlit.data.geometry import Preprocessing, fit_tensor
+from robustlit.data.imageset import ImageSet
+
+AS_IT_IS = Preprocessing()
+_SIZE_NOTE, _CHANNEL_NOTE = "images of ", "the channels "
+_IMAGENET_CROP, _IMAGENET_RESIZE = (224, 224), 256
+
+
+@dataclass(frozen=True, eq=False)
+class _Fitted:
+    read: Callable[[Tensor], Tensor]
+    source_digest: Callable[[], str]
+    to: Preprocessing
+
+    def __call__(self, indices: Tensor) -> Tensor:
+        return fit_tensor(self.read(indices), self.to)
+
+    def digest(self) -> str:
+        return sha256(repr((self.source_digest(), self.to)).encode()).hexdigest()
+
+
+def match_to_model(
+    images: ImageSet,
+    *,
+    classes: Sequence[str] | None = None,
+    preprocessing: Preprocessing = AS_IT_IS,
+    by_position: bool = False,
+) -> ImageSet:
+    """The set with labels that are positions in ``classes``, and images of the shape that the model takes."""
+    return fit(match_classes(images, classes, by_position=by_position), preprocessing)
+
+
+def fit(images: ImageSet, to: Preprocessing) -> ImageSet:
+    """Resize and centre-crop, unless all the images have the model's size already: those pass pixel for pixel."""
+    if to.shape is None:
+        return images
+    channels, rows, columns = to.shape
+    to = to._replace(shape=(channels, rows, columns))
+    reader: FileReader | _Fitted
+    if isinstance(images.read, FileReader):
+        # Files are resampled once, from their own pixels, so an earlier fit and its notes no longer apply.
+        own_channels, size = images.read.survey.shape[0], images.read.survey.size
+        if size == (rows, columns):
+            to = to._replace(resize=None)
+        elif images.read.imagenet and (rows, columns) == _IMAGENET_CROP:
+            to = to._replace(resize=to.resize or _IMAGENET_RESIZE)
+        reader = replace(images.read, to=to)
+        notes = [note for note in images.origin.get("notes", ()) if not note.startswith((_SIZE_NOTE, _CHANNEL_NOTE))]
+        images = images.with_origin(notes=notes)
+    elif images.shape == to.shape:
+        return images
+    else:
+        own_channels, size = images.shape[0], images.shape[1:]
+        reader = _Fitted(images.read, images.digest, to)
+    if size != (rows, columns):
+        before = "mixed sizes" if size is None else f"{size[0]}x{size[1]} pixels"
+        resized = f"to a shorter side of {to.resize}" if to.resize else "in proportion"
+        images = images.noting(f"{_SIZE_NOTE}{before} were resized {resized} and centre-cropped to {rows}x{columns}")
+    if own_channels != channels:
+        change = "from colour to grey" if channels == 1 else "from grey to colour"
+        images = images.noting(f"{_CHANNEL_NOTE}were converted {change}")
+    return replace(images, read=reader, digest=reader.digest, shape=(channels, rows, columns))
