@@ -5,6 +5,19 @@ from robustlit.models.card import Card
 from robustlit.models.checks import check_network, weights_digest
 from robustlit.models.importing import import_function
 from robustlit.models.layers import Normalize
+from robustlit.models.loaded import LoadedModel
+from robustlit.models.loading import load_model, read_card
 from robustlit.settings.model import NETWORKS
 
-__all__ = ["NETWORKS", "Card", "Normalize", "build_network", "check_network", "import_function", "weights_digest"]
+__all__ = [
+    "NETWORKS",
+    "Card",
+    "LoadedModel",
+    "Normalize",
+    "build_network",
+    "check_network",
+    "import_function",
+    "load_model",
+    "read_card",
+    "weights_digest",
+]

@@ -1,6 +1,6 @@
 """The built-in networks, for any input shape and number of classes.
 
-Each is a flat sequence of plain layers, numbered or named as in the usual published code, so that weights from there load.
+Each is a flat sequence of plain layers, numbered or named as is customary, so that published weights load.
 """
 
 from collections import OrderedDict

@@ -26,7 +26,7 @@ def build_network(
 ) -> nn.Module:
     """A network from (N, *shape) images to (N, classes) logits. A factory takes precedence over a name.
 
-    A built-in network starts by normalising with the training set's ``mean`` and ``std``, unless the settings give others.
+    A built-in network first normalises with the training set's ``mean`` and ``std``, unless the settings give others.
     A factory's network is left as it is, unless the settings give a normalisation.
     """
     body = build_body(settings, shape=shape, classes=classes)
@@ -62,7 +62,7 @@ def normalisation(mean: PerChannel | None, std: PerChannel | None, *, channels: 
 
 
 def behind(normalize: Normalize, body: nn.Module, *, flat: bool = False) -> nn.Sequential:
-    """``body`` after ``normalize``. A flat result keeps the keys of a sequential body; otherwise they gain ``body.``."""
+    """``body`` after ``normalize``. A flat result keeps a sequential body's keys; otherwise they gain ``body.``."""
     layers = body.named_children() if flat else [("body", body)]
     return nn.Sequential(OrderedDict([("normalize", normalize), *layers]))
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
+from robustlit.errors import InputError
 from robustlit.scenario import Scenario
 from robustlit.schema import Radius, Schema
 from robustlit.settings.model import ModelSettings, Shape
@@ -11,10 +12,12 @@ from robustlit.threat import Threat
 
 FORMAT = 1
 CARD_KEY = "robustlit"
+MAX_CARD_VALUES = 500_000
+MAX_CARD_DEPTH = 20
 
 
 class Card(Schema):
-    """Saved as primitives under ``checkpoint["robustlit"]``. It is untrusted: nothing that it names is ever imported."""
+    """Saved as primitives under ``checkpoint["robustlit"]``. It is untrusted: nothing it names is ever imported."""
 
     format: int = FORMAT
     method: str | None = None
@@ -29,3 +32,37 @@ class Card(Schema):
     model: ModelSettings | None = None
     config: dict[str, Any] = Field(default_factory=dict)
     """The resolved config of the training run."""
+
+
+def card_of(content: Any, *, source: str) -> Card | None:
+    """The card in the content of a file; None if robustlit did not write it."""
+    if not isinstance(content, dict) or CARD_KEY not in content:
+        return None
+    tree = content[CARD_KEY]
+    version = tree.get("format") if isinstance(tree, dict) else None
+    if type(version) is not int or version < 1:
+        raise InputError(f"{source} is damaged: its card has no format version")
+    if version > FORMAT:
+        raise InputError(
+            f"{source} has checkpoint format {version}, and this robustlit reads up to {FORMAT}; upgrade robustlit"
+        )
+    _refuse_all_but_plain_values(tree, source)
+    return Card.parse(tree, source=source)
+
+
+def _refuse_all_but_plain_values(tree: dict[Any, Any], source: str) -> None:
+    """A few pickled bytes can hold a cycle, or one list a billion times over."""
+    level: list[Any] = [tree]
+    seen = 0
+    for _ in range(MAX_CARD_DEPTH):
+        below: list[Any] = []
+        for node in level:
+            if isinstance(node, dict | list | tuple):
+                if (seen := seen + len(node)) > MAX_CARD_VALUES:
+                    raise InputError(f"the card in {source} has more than the limit of {MAX_CARD_VALUES:,} values")
+                below += [*node, *node.values()] if isinstance(node, dict) else node
+            elif not isinstance(node, str | int | float | None):
+                raise InputError(f"{source} is damaged: its card holds something other than text and numbers")
+        if not (level := below):
+            return
+    raise InputError(f"the card in {source} is nested deeper than the limit of {MAX_CARD_DEPTH} levels")

@@ -27,26 +27,20 @@ def check_network(network: nn.Module, shape: Sequence[int], classes: int | None 
     The network's state, its mode and the global random state are left as they were.
     """
     check_weights(network)
-    size = "x".join(map(str, shape))
     device = next((tensor.device for tensor in _tensors(network).values()), torch.device("cpu"))
-    images = torch.rand(3, *shape, generator=torch.Generator().manual_seed(0)).to(device)
-    with blamed_on(f"the network cannot take {size} images"), _undisturbed(network, device):
-        logits = network(images)
-    if not isinstance(logits, Tensor):
-        raise InputError(
-            f"the network returns {type(logits).__name__}, not a tensor of logits; wrap it so that it does"
-        )
-    if logits.ndim != 2 or len(logits) != len(images) or not logits.is_floating_point():
-        raise InputError(
-            f"the network must return (N, K) logits, but for {len(images)} images of {size} "
-            f"it returns {logits.dtype} of shape {tuple(logits.shape)}"
-        )
-    if logits.shape[1] < 2:
-        raise InputError("the network returns one logit z; return one for each class, such as [0, z]")
+    # Unlike in brightness, so that statistics taken over the batch show.
+    brightness = torch.tensor([1.0, 0.4, 0.1]).view(3, 1, 1, 1)
+    images = (torch.rand(3, *shape, generator=torch.Generator().manual_seed(0)) * brightness).to(device)
+    with _undisturbed(network, device):
+        logits, alone = _logits(network, images), _logits(network, images[:1])
+        # A random network is left to the attacks' checks for masking, which report it.
+        if _differ(logits[:1], alone) and torch.equal(alone, _logits(network, images[:1])):
+            raise InputError(
+                "the network's logits for an image depend on the other images in its batch, even in eval mode; "
+                "does a batch norm lack running statistics?"
+            )
     if classes is not None and logits.shape[1] != classes:
         raise InputError(f"the network returns {logits.shape[1]} logits, but there are {classes} classes")
-    if logits.isnan().any() or logits.isposinf().any():
-        raise InputError("the network returns NaN or infinite logits for images in [0, 1]")
     return logits.shape[1]
 
 
@@ -55,6 +49,32 @@ def check_weights(network: nn.Module) -> None:
     for name, tensor in _tensors(network).items():
         if tensor.isnan().any() or (isinstance(tensor, nn.Parameter) and tensor.isinf().any()):
             raise InputError(f"the network has NaN or infinite weights, first in {name!r}")
+
+
+def _logits(network: nn.Module, images: Tensor) -> Tensor:
+    size, given = "x".join(map(str, images.shape[1:])), images.clone()
+    with blamed_on(f"the network cannot take {size} images"):
+        logits = network(given)
+    if not isinstance(logits, Tensor):
+        raise InputError(f"the network returns {type(logits).__name__}, not a tensor of logits; wrap it to return one")
+    if logits.ndim != 2 or len(logits) != len(images) or not logits.is_floating_point():
+        raise InputError(
+            f"the network must return (N, K) logits, but for a batch of {len(images)} "
+            f"it returns {logits.dtype} of shape {tuple(logits.shape)}"
+        )
+    if logits.shape[1] < 2:
+        raise InputError("the network returns one logit z; return one for each class, such as [0, z]")
+    if logits.isnan().any() or logits.isposinf().any():
+        raise InputError("the network returns NaN or infinite logits for images in [0, 1]")
+    if not torch.equal(given, images):
+        raise InputError("the network changes its input in place; write x = x - mean rather than x -= mean")
+    return logits
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    """By much more than the rounding of reduced-precision kernels."""
+    scale = float(one.nan_to_num(neginf=0).abs().max())
+    return one.shape != other.shape or not torch.allclose(one, other, rtol=0, atol=0.05 * scale + 1e-4)
 
 
 def _tensors(network: nn.Module) -> dict[str, Tensor]:

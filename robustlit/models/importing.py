@@ -26,7 +26,7 @@ def import_function(reference: str) -> Callable[..., Any]:
         if location.endswith(".py"):
             module = _import_file(Path(location).expanduser().resolve())
         else:
-            _search_last(Path.cwd())
+            search_last(Path.cwd())
             module = import_module(location)
     try:
         function = reduce(getattr, name.split("."), module)
@@ -60,7 +60,7 @@ def _import_file(path: Path) -> ModuleType:
     if name not in sys.modules:
         spec = spec_from_file_location(name, path)
         assert spec is not None and spec.loader is not None
-        _search_last(path.parent)
+        search_last(path.parent)
         sys.modules[name] = module_from_spec(spec)
         try:
             spec.loader.exec_module(sys.modules[name])
@@ -70,7 +70,7 @@ def _import_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def _search_last(folder: Path) -> None:
+def search_last(folder: Path) -> None:
     """Let users' code import its neighbours, without those shadowing an installed package."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))

@@ -1,9 +1,18 @@
 """Which network to build, and what a model from elsewhere expects of its input."""
 
 from collections import Counter
+from math import prod
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from robustlit.errors import nearest
 from robustlit.schema import Schema
@@ -20,10 +29,19 @@ NETWORKS = {
 }
 DEFAULT_NETWORK = "small_cnn"
 MAX_SIDE = 4096
+MAX_INPUT_VALUES = 2**23
 
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos"]
 Side = Annotated[PositiveInt, Field(le=MAX_SIDE)]
-Shape = tuple[Side, Side, Side]
+
+
+def _within_limit(shape: tuple[int, int, int]) -> tuple[int, int, int]:
+    if prod(shape) > MAX_INPUT_VALUES:
+        raise ValueError(f"an input of this shape has more than the limit of {MAX_INPUT_VALUES:,} values")
+    return shape
+
+
+Shape = Annotated[tuple[Side, Side, Side], AfterValidator(_within_limit)]
 
 
 def _listed(value: Any) -> Any:
@@ -47,6 +65,8 @@ class ModelSettings(Schema):
     """The shorter side that clean images are resized to, before the centre crop to `shape`."""
     interpolation: Interpolation | None = None
     """The filter of that resize."""
+    key: str | None = None
+    """Which weights to take from a file that holds several sets, such as `state_dict_ema`."""
     trust: bool = False
     """Load a file that can run code, such as a pickled module or a `torch.export` program. Only for files you trust."""
 

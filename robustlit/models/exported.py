@@ -1,0 +1,90 @@
+"""Making a ``torch.export`` program behave like an ordinary network: any batch size, any device, ``eval()``."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+from torch.export.passes import move_to_device_pass
+
+from robustlit.errors import InputError
+from robustlit.models.importing import blamed_on
+from robustlit.models.lifting import arguments_of, as_plain_layers
+from robustlit.settings.model import Shape
+
+
+class ExportedNetwork(nn.Module):
+    """Runs a graph only at the batch size that it was traced with, which its reshapes may have built in."""
+
+    def __init__(self, graph: fx.GraphModule, *, batch_size: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.graph = graph
+        self.batch_size = batch_size
+        self.dtype = dtype
+
+    def forward(self, images: Tensor) -> Tensor:
+        padding = images.new_zeros(-len(images) % self.batch_size, *images.shape[1:])
+        batches = torch.cat([images, padding]).to(self.dtype).unflatten(0, (-1, self.batch_size))
+        return torch.cat([self.graph(batch) for batch in batches])[: len(images)].float()
+
+
+def network_of(program: ExportedProgram) -> nn.Module:
+    """Plain ``torch.nn`` layers where the program has only those, so that it can be certified; else the graph."""
+    example = _example_input(program)
+    if len(program.graph_signature.user_outputs) != 1:
+        raise InputError("the exported program must return one tensor of logits, and nothing else")
+    with blamed_on("cannot use the exported program"):
+        graph = _portable(move_to_device_pass(program, "cpu").module(check_guards=False))
+        wrapped = ExportedNetwork(graph, batch_size=_traced(example.shape[0]), dtype=example.dtype)
+        return as_plain_layers(graph) or wrapped
+
+
+def input_shape(program: ExportedProgram) -> Shape:
+    """The size of the example images, also where the program takes other sizes."""
+    _, channels, height, width = map(_traced, _example_input(program).shape)
+    return channels, height, width
+
+
+def _traced(size: Any) -> int:
+    return size if isinstance(size, int) else int(size.node.hint or 2)
+
+
+def _example_input(program: ExportedProgram) -> Tensor:
+    names = program.graph_signature.user_inputs
+    inputs = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+    if len(names) != 1 or len(inputs) != 1 or not isinstance(inputs[0], Tensor) or inputs[0].ndim != 4:
+        raise InputError("the exported program must take one (N, C, H, W) tensor of images, and nothing else")
+    if not inputs[0].is_floating_point():
+        raise InputError(f"the exported program takes {inputs[0].dtype}; it must take floats in [0, 1]")
+    return inputs[0]
+
+
+def _portable(module: fx.GraphModule) -> fx.GraphModule:
+    """The same graph from one tensor to one tensor, with no guards and on whichever device its input is."""
+    graph = fx.Graph()
+    (result,) = graph.graph_copy(module.graph, {})  # type: ignore[misc]
+    graph.output(result)
+    (images,) = graph.find_nodes(op="placeholder")
+    with graph.inserting_after(images):
+        device = graph.call_function(getattr, (images, "device"))
+    for node in list(graph.nodes):
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:
+            graph.erase_node(node)
+        elif isinstance(node.target, torch._ops.OpOverload):
+            _refuse_training_mode(node)
+            for index, argument in enumerate(node.target._schema.arguments):
+                if argument.name == "device" and index < len(node.args):
+                    node.update_arg(index, device)
+            if node.kwargs.get("device") is not None:
+                node.update_kwarg("device", device)
+    if not device.users:
+        graph.erase_node(device)
+    # Built from a module, a GraphModule registers constant tensors as buffers, so they move with it.
+    return fx.GraphModule(module, graph)
+
+
+def _refuse_training_mode(node: fx.Node) -> None:
+    name, given = str(node.target), arguments_of(node)
+    training = given.get("training") or given.get("train") or given.get("dropout_p")
+    if training and given.get("p") != 0 and "instance_norm" not in name:
+        raise InputError(f"the program was exported in training mode ({name}); call .eval() before exporting")
