@@ -2,11 +2,26 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from robustlit.schema import Radius, Schema
 
 
 class AttackSettings(Schema):
-    suite: Literal["none", "fgsm", "pgd", "strong"] = "pgd"
-    """`strong` is the worst case, image by image, of APGD, targeted APGD and the gradient-free Square attack."""
+    suite: Literal["none", "fgsm", "pgd", "strong", "autoattack"] = "pgd"
+    """`strong` is the worst case, image by image, of APGD, targeted APGD and the gradient-free Square attack.
+    `autoattack` is the official AutoAttack, from the extra of that name."""
     eps: Radius | None = None
     """A radius other than `threat.eps`, to stress a model past its guarantee."""
+    steps: int | None = Field(None, ge=1, le=100_000)
+    """Gradient steps in one search: 30 for `pgd` and 100 for `strong` unless set."""
+    restarts: int = Field(1, ge=1, le=10_000)
+    """How many times the gradient searches run, each from new random starts, on what is still standing."""
+    queries: int | None = Field(None, ge=0, le=10_000_000)
+    """The most queries of the Square attack for an image: 1,000 for `pgd` and 5,000 for `strong` unless set."""
+    draws: int = Field(8, ge=1, le=1024)
+    """Draws of noise behind each gradient of a smoothed or otherwise random model."""
+    custom: tuple[str, ...] = ()
+    """Your own attacks, each `file.py:function` or `module:function`. They join the worst case."""
+    save: bool = False
+    """Save the adversarial examples in the run folder."""

@@ -1,0 +1,99 @@
+"""The gradient searches. Each minimises its pursuit's loss; an image leaves at the first iterate that wins."""
+
+import math
+
+import torch
+
+from robustlit.attacks.ball import per_image, unit
+from robustlit.attacks.pursuit import Pursuit
+
+
+def fgsm(pursuit: Pursuit, steps: int = 1) -> None:
+    """One step from the image to the surface of the ball (Goodfellow et al., 2015), whatever ``steps`` is."""
+    if len(pursuit):
+        ball = pursuit.ball
+        direction = ball.downhill(pursuit.read(ball.centres, 0).gradient, ball.centres)
+        pursuit.finish(ball.project(ball.centres + ball.threat.eps * direction))
+
+
+def pgd(pursuit: Pursuit, steps: int) -> None:
+    """Projected gradient descent from a random start (Madry et al., 2018).
+
+    Departures from the paper: the step shrinks along a cosine, so that there is no size to tune, and gradients are
+    averaged with momentum, which also averages out noise.
+    """
+    if not len(pursuit):
+        return
+    threat = pursuit.ball.threat
+    longest = threat.eps * (1 if threat.norm == "linf" and steps > 2 else 2)
+    momentum = 0.8 if pursuit.oracle.noisy else 0.5
+    points = pursuit.random_start()
+    velocity = torch.zeros_like(points)
+    for step in range(steps):
+        reading = pursuit.read(points, step)
+        gradient = reading.gradient.nan_to_num_(0, 0, 0)
+        velocity = unit(gradient).add_(velocity, alpha=momentum)
+        if (going := pursuit.report_reading(points, reading, step)) is not None:
+            points, velocity = pursuit.keep(going, points, velocity)
+            if not len(pursuit):
+                return
+        size = longest * (1 + math.cos(math.pi * step / steps)) / 2
+        points = pursuit.ball.project(points.add(pursuit.ball.downhill(velocity, points), alpha=size))
+    pursuit.finish(points)
+
+
+def apgd(pursuit: Pursuit, steps: int) -> None:
+    """Auto-PGD (Croce and Hein, 2020): an image whose loss stalls halves its step and returns to its best point.
+
+    Noisy losses cannot tell a stall from bad luck, so under noise this is ``pgd``.
+    """
+    if pursuit.oracle.noisy or not len(pursuit):
+        pgd(pursuit, steps)
+        return
+    periods = _checkpoints(steps)
+    points = previous = best_points = pursuit.random_start()
+    best_direction = torch.zeros_like(points)
+    last_loss = best_loss = checked_loss = torch.full((len(points),), math.inf, device=points.device)
+    size = torch.full_like(best_loss, 2 * pursuit.ball.threat.eps)
+    descents = torch.zeros_like(best_loss)
+    halved = torch.ones_like(best_loss, dtype=torch.bool)
+    for step in range(steps):
+        reading = pursuit.read(points, step)
+        direction = pursuit.ball.downhill(reading.gradient, points)
+        better = (reading.loss < best_loss).nonzero()[:, 0]
+        best_points = best_points.index_copy(0, better, points[better])
+        best_direction[better] = direction[better]
+        best_loss = best_loss.minimum(reading.loss)
+        descents = descents + ((reading.loss < last_loss) & (step > 0))
+        last_loss = reading.loss
+        if (going := pursuit.report_reading(points, reading, step)) is not None:
+            points, previous, direction, best_points, best_direction = pursuit.keep(
+                going, points, previous, direction, best_points, best_direction
+            )
+            last_loss, best_loss, checked_loss, size, descents, halved = (
+                state[going] for state in (last_loss, best_loss, checked_loss, size, descents, halved)
+            )
+            if not len(pursuit):
+                return
+        if step in periods:
+            halved = (descents <= 0.75 * periods[step]) | (~halved & (best_loss >= checked_loss))
+            size = torch.where(halved, size / 2, size)
+            points = torch.where(per_image(halved), best_points, points)
+            direction = torch.where(per_image(halved), best_direction, direction)
+            checked_loss, descents = best_loss, torch.zeros_like(descents)
+        ahead = pursuit.ball.project(points.addcmul(per_image(size), direction))
+        if step > 0:  # points + 0.75 (ahead - points) + 0.25 (points - previous)
+            ahead = pursuit.ball.project(ahead.lerp_(points, 0.25).add_(points - previous, alpha=0.25))
+        previous, points = points, ahead
+    pursuit.finish(points)
+
+
+def _checkpoints(steps: int) -> dict[int, int]:
+    """The steps at which APGD reviews its step size, each with the length of the period that it ends."""
+    period, shortest, shrink = (max(int(share * steps), 1) for share in (0.22, 0.06, 0.03))
+    periods, step = {}, period
+    while step < steps:
+        periods[step] = period
+        period = max(period - shrink, shortest)
+        step += period
+    return periods

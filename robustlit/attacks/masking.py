@@ -1,0 +1,109 @@
+"""Signs that a model hides its gradients rather than resists attack (Athalye et al., 2018)."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from robustlit.attacks import losses
+from robustlit.attacks.api import mistakes
+from robustlit.attacks.borrowing import in_eval_mode
+from robustlit.attacks.gradient import fgsm, pgd
+from robustlit.attacks.ledger import Ledger
+from robustlit.attacks.oracle import Oracle
+from robustlit.attacks.pursuit import Pursuit
+from robustlit.attacks.square import square
+from robustlit.attacks.suites import descend, one_by_one
+from robustlit.attacks.victim import Victim
+from robustlit.data.imageset import Batch
+from robustlit.settings.attack import AttackSettings
+from robustlit.threat import Threat
+
+_STEPS = 20
+_QUERIES = 100
+
+# Shares of the sample that make a sign. Sound models have the odd flat spot and the odd unlucky search.
+_NO_GRADIENT = 0.25
+_BEATEN = 0.05
+_UNBROKEN = 0.1
+
+
+class Sign(NamedTuple):
+    check: str
+    found: bool
+    detail: str
+
+
+def check_masking(victim: Victim, batch: Batch, threat: Threat, settings: AttackSettings, *, seed: int) -> list[Sign]:
+    """Four checks on a sample of clean images; about 64 are enough. None if there are no images or eps is 0.
+
+    The searches try to change the network's own prediction with its own gradients, unaided. Under smoothing they look
+    at the base network, and the judge is never called.
+    """
+    if not len(batch.images) or threat.eps == 0:
+        return []
+    with in_eval_mode(victim.network):
+        batch = Batch(*(tensor.detach().to(batch.images.device, copy=True) for tensor in batch))
+        oracle = Oracle(Victim(victim.network), batch.images, draws=settings.draws, seed=seed)
+        scores = oracle.scores(batch.images, batch.indices, ("masking",))
+        wins = mistakes(scores.argmax(dim=1), oracle.traits.classes)
+
+        def broken(plan: Callable[[Ledger], None], rows: Tensor, within: Threat = threat) -> Tensor:
+            ledger = Ledger(oracle, batch, wins & rows[:, None], within, every_pair=False)
+            if rows.any():
+                ledger.try_images()
+                plan(ledger)
+                ledger.close()
+            return rows & ~ledger.open.any(dim=1)
+
+        everything = torch.ones_like(wins[:, 0])
+        flat, invalid = _useless_gradients(Ledger(oracle, batch, wins, threat, every_pair=False))
+        standing = ~broken(_many_steps, everything)
+        by_one_step, by_queries = broken(_one_step, standing), broken(_queries, standing)
+        # One search can be unlucky: it is a sign only if the gradients keep failing.
+        missed = ~broken(_persist, by_one_step | by_queries)
+        whole_range = Threat(norm="linf", eps=0.5).at(1.0)
+        unbroken = ~broken(_persist, standing, whole_range) & standing
+
+    # A model that has collapsed to one answer has nothing to hide.
+    constant = len(scores) > 1 and bool((scores == scores[0]).all()) and not (by_queries.any() or invalid.any())
+    constant = constant and bool((batch.labels != batch.labels[0]).any())
+
+    def sign(check: str, images: Tensor, share: float, what: str) -> Sign:
+        count = int(images.sum())
+        detail = f"{what} {count} of {len(images)} images" + ("; the model ignores its input" if constant else "")
+        return Sign(check, not constant and count >= max(share * len(images), min(2, len(images))), detail)
+
+    return [
+        sign("zero or NaN gradients", flat | invalid, _NO_GRADIENT, "the gradient is zero or NaN for"),
+        sign("gradient-free beats gradient", by_queries & missed, _BEATEN, "Square won where PGD failed on"),
+        sign("one step beats many", by_one_step & missed, _BEATEN, "FGSM won where PGD failed on"),
+        sign("unbounded attack fails", unbroken, _UNBROKEN, "PGD, free to change every pixel at will, failed on"),
+    ]
+
+
+def _useless_gradients(ledger: Ledger) -> tuple[Tensor, Tensor]:
+    """Two (N,) bool: zero both at the image and at a random point of its ball; NaN at either."""
+    pursuit = Pursuit(ledger, ledger.open, losses.cross_entropy, "gradients")
+    points = (pursuit.ball.centres, pursuit.random_start())
+    gradients = torch.cat([pursuit.read(point, 0).gradient.flatten(1) for point in points], dim=1)
+    return (gradients == 0).all(dim=1), gradients.isnan().any(dim=1)
+
+
+def _one_step(ledger: Ledger) -> None:
+    descend(ledger, fgsm, losses.cross_entropy, ledger.open, steps=1)
+
+
+def _many_steps(ledger: Ledger) -> None:
+    descend(ledger, pgd, losses.cross_entropy, ledger.open, steps=_STEPS)
+
+
+def _persist(ledger: Ledger) -> None:
+    descend(ledger, pgd, losses.cross_entropy, ledger.open, steps=2 * _STEPS, attempt=("again",))
+    for targets in one_by_one(ledger, ledger.open, most=3):
+        descend(ledger, pgd, losses.md, targets, steps=_STEPS)
+
+
+def _queries(ledger: Ledger) -> None:
+    square(Pursuit(ledger, ledger.open, losses.margin, "square"), _QUERIES)

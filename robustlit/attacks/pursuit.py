@@ -1,0 +1,89 @@
+"""One search's view of the images that it is still working on."""
+
+import torch
+from torch import Tensor
+
+from robustlit.attacks.ball import Ball
+from robustlit.attacks.ledger import Ledger
+from robustlit.attacks.losses import Loss
+from robustlit.attacks.oracle import Reading
+from robustlit.seeding import Draws
+
+
+class Pursuit:
+    """The images that have an open pair among ``targets``, (N, K) bool, and a loss that leads there.
+
+    ``name`` is credited with the wins; with ``attempt`` it also seeds the start and the noise.
+    """
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        targets: Tensor,
+        loss: Loss,
+        name: str,
+        *,
+        attempt: tuple[int | str, ...] = (),
+        straight_through: bool = False,
+    ) -> None:
+        self.ledger = ledger
+        self.oracle = ledger.oracle
+        self.loss = loss
+        self.name = name
+        self.purpose = (name, *attempt)
+        self.straight_through = straight_through
+        self.rows = (targets & ledger.open).any(dim=1).nonzero()[:, 0]
+        self.targets = (targets & ledger.open)[self.rows]
+        self.rivals = ledger.rivals(self.rows, self.targets)
+        self.indices = ledger.batch.indices[self.rows]
+        self.ball = Ball.around(ledger.batch.images[self.rows], ledger.threat)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def random_start(self) -> Tensor:
+        draws = Draws.of(self.indices, self.oracle.seed, "attack start", *self.purpose, device=self.rows.device)
+        return self.ball.random_points(draws)
+
+    def read(self, points: Tensor, step: int) -> Reading:
+        return self.oracle.read(
+            points,
+            self.indices,
+            (*self.purpose, step),
+            lambda scores, part: self.loss(scores, self.targets[part], self.rivals[part]),
+            straight_through=self.straight_through,
+        )
+
+    def scores(self, points: Tensor) -> Tensor:
+        """Without gradients. Under noise every call meets the same draws, so that two points can be compared."""
+        return self.oracle.scores(points, self.indices, self.purpose)
+
+    def report(self, points: Tensor, scores: Tensor, step: int) -> Tensor | None:
+        """Show iterates to the ledger. Returns (n,) bool, the rows that must go on, or None if all must."""
+        if not self.ledger.observe(self.rows, points, scores, self.name, (*self.purpose, step)):
+            return None
+        return (self.ledger.open[self.rows] | ~self.targets).all(dim=1)
+
+    def report_reading(self, points: Tensor, reading: Reading, step: int) -> Tensor | None:
+        """As ``report``; rows that have no gradient at the start stop too, and are marked for a search without one."""
+        going = self.report(points, reading.scores, step)
+        if step > 0:
+            return going
+        going = torch.ones_like(self.rows, dtype=torch.bool) if going is None else going
+        blind = going & ~(reading.gradient.abs() > 0).flatten(1).any(dim=1)
+        self.ledger.blind[self.rows[blind]] = True
+        return going & ~blind
+
+    def keep(self, going: Tensor, *state: Tensor) -> list[Tensor]:
+        """Drop the other rows, here and from a search's own ``state``."""
+        kept = going.nonzero()[:, 0]
+        self.rows, self.targets, self.rivals = self.rows[kept], self.targets[kept], self.rivals[kept]
+        self.indices, self.ball = self.indices[kept], self.ball[kept]
+        return [tensor[kept] for tensor in state]
+
+    def finish(self, points: Tensor) -> None:
+        """Show the last iterates. Under noise each gets a vote, as a few draws can miss a narrow win."""
+        if self.oracle.noisy:
+            self.ledger.submit(self.rows, points, self.name, self.purpose)
+        else:
+            self.report(points, self.scores(points), -1)

@@ -1,0 +1,113 @@
+"""The Square attack (Andriushchenko et al., 2020): random search that needs scores and no gradients."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import lru_cache
+from random import Random
+
+import torch
+from torch import Tensor
+
+from robustlit.attacks.ball import Ball, lengths, per_image, unit
+from robustlit.attacks.pursuit import Pursuit
+from robustlit.seeding import derive_seed
+
+_FIRST_AREA = 0.8
+_HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+_USUAL_QUERIES = 5000
+
+
+def square(pursuit: Pursuit, queries: int, *, worth_more: Callable[[Tensor, Tensor], Tensor] | None = None) -> None:
+    """Spend up to ``queries`` on each image.
+
+    After each fifth of them, ``worth_more(rows, losses)`` says which images go on. Windows and signs come from the
+    seed and the query's number alone, so that a batch shares them and yet no image depends on another.
+    """
+    if not len(pursuit) or not queries:
+        return
+    random = Random(derive_seed(pursuit.oracle.seed, *pursuit.purpose))
+    begin, propose = (_stripes, _linf_move) if pursuit.ball.threat.norm == "linf" else (_tiles, _l2_move)
+    best = begin(pursuit.ball, random)
+    best_loss = torch.full((len(best),), math.inf, device=best.device)
+    height, width = best.shape[2:]
+    for query in range(queries):
+        # A short budget runs through the usual schedule faster.
+        area = _FIRST_AREA / 2 ** bisect_left(_HALVINGS, query * max(1, _USUAL_QUERIES / queries))
+        side = min(max(round(math.sqrt(area * height * width)), 1), height, width)
+        points = propose(pursuit.ball, best, side, random) if query else best
+        scores = pursuit.scores(points)
+        loss = pursuit.loss(scores, pursuit.targets, pursuit.rivals)
+        going = pursuit.report(points, scores, query)
+        accepted = (loss <= best_loss).nonzero()[:, 0]  # ties too, so as to wander over plateaus
+        best[accepted], best_loss[accepted] = points[accepted], loss[accepted]
+        if worth_more is not None and (query + 1) % max(queries // 5, 1) == 0:
+            worthwhile = worth_more(pursuit.rows, best_loss)
+            going = worthwhile if going is None else going & worthwhile
+        if going is not None:
+            best, best_loss = pursuit.keep(going, best, best_loss)
+            if not len(pursuit):
+                return
+    if pursuit.oracle.noisy:
+        pursuit.finish(best)
+
+
+def _signs(random: Random, like: Tensor, count: int = 1) -> Tensor:
+    """(1, C, 1, count) of -1 and 1."""
+    return like.new_tensor(random.choices((-1, 1), k=like.shape[1] * count)).view(1, -1, 1, count)
+
+
+def _window(random: Random, like: Tensor, side: int) -> tuple[slice, ...]:
+    top, left = (random.randint(0, length - side) for length in like.shape[2:])
+    return slice(None), slice(None), slice(top, top + side), slice(left, left + side)
+
+
+def _stripes(ball: Ball, random: Random) -> Tensor:
+    return torch.where(_signs(random, ball.centres, ball.centres.shape[3]) > 0, ball.upper, ball.lower)
+
+
+def _linf_move(ball: Ball, best: Tensor, side: int, random: Random) -> Tensor:
+    window, up = _window(random, best, side), _signs(random, best) > 0
+    lower, upper = ball.lower[window], ball.upper[window]
+    unchanged = (torch.where(up, upper, lower) == best[window]).flatten(1).all(dim=1)
+    points = best.clone()
+    points[window] = torch.where(up ^ per_image(unchanged), upper, lower)  # no query is spent on the same point
+    return points
+
+
+def _tiles(ball: Ball, random: Random) -> Tensor:
+    offsets = torch.zeros_like(ball.centres[:1])
+    height, width = offsets.shape[2:]
+    side = max(min(height, width) // 5, 1)
+    for top in range(height % side // 2, height - side + 1, side):
+        for left in range(width % side // 2, width - side + 1, side):
+            offsets[..., top : top + side, left : left + side] = _pattern(random, offsets, side)
+    return ball.project(ball.centres + ball.threat.eps * unit(offsets))
+
+
+def _l2_move(ball: Ball, best: Tensor, side: int, random: Random) -> Tensor:
+    """Empty one window, and spend its length and any that is unused on a new pattern in another."""
+    side = min(max(side, 3) | 1, *best.shape[2:])
+    filled, emptied = _window(random, best, side), _window(random, best, side)
+    offsets = best - ball.centres
+    pattern = unit(unit(offsets[filled]) + unit(_pattern(random, best, side)))
+    offsets[filled] = offsets[emptied] = 0
+    offsets[filled] = pattern * (ball.threat.eps**2 - lengths(offsets).square()).clamp_min(0).sqrt()
+    return ball.threat.at(ball.threat.eps * (1 - 1e-5)).project(ball.centres + offsets, around=ball.centres)
+
+
+def _pattern(random: Random, like: Tensor, side: int) -> Tensor:
+    dipole = _dipole(side).to(like)
+    return (dipole.T if random.random() < 0.5 else dipole) * _signs(random, like)
+
+
+@lru_cache(maxsize=64)
+def _dipole(side: int) -> Tensor:
+    """Two peaks of opposite sign, one above the other."""
+    halves = []
+    for height, sign in ((side // 2, 1), (side - side // 2, -1)):
+        down, across = ((torch.arange(length) - length // 2).abs() for length in (height, side))
+        heights = (1 / torch.arange(1, side + 1).square()).flip(0).cumsum(0).flip(0)
+        peak = heights[torch.maximum(down[:, None], across)]
+        halves.append(sign * peak / peak.norm())
+    return torch.cat(halves)

@@ -1,0 +1,36 @@
+"""The inner attack of adversarial training."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from robustlit.attacks.ball import Ball
+from robustlit.attacks.borrowing import in_eval_mode
+from robustlit.errors import InputError
+from robustlit.threat import Threat
+
+
+def training_pgd(
+    network: nn.Module, images: Tensor, loss_fn: Callable[[Tensor], Tensor], threat: Threat, *, steps: int
+) -> Tensor:
+    """Points of the ball that minimise ``loss_fn(logits)``, which is (N,) or a scalar (Madry et al., 2018).
+
+    The start is random, from torch's global generator. Steps are 2.5 eps / ``steps`` long, and at most 1.25 eps
+    (Wong et al., 2020). The network is attacked in eval mode; its mode, batch-norm statistics and parameter gradients
+    are left as they were.
+    """
+    if steps < 1:
+        raise InputError(f"an attack needs at least one step, not {steps}")
+    if threat.eps == 0 or not len(images):
+        return images.detach()
+    size = threat.eps * min(2.5 / steps, 1.25)
+    with in_eval_mode(network):
+        ball = Ball.around(images.detach(), threat)
+        points = ball.random_points()
+        for _ in range(steps):
+            with torch.enable_grad():
+                leaf = points.detach().requires_grad_()
+                (gradient,) = torch.autograd.grad(loss_fn(network(leaf.clone())).sum(), leaf)
+            points = ball.project(points.add(ball.downhill(gradient, points), alpha=size))
+    return points
