@@ -82,7 +82,7 @@ class Ledger:
         return True
 
     def submit(self, rows: Tensor, points: Tensor, by: str, purpose: Purpose = ()) -> None:
-        """Count the points that are in the ball and that the deployed classifier, asked afresh, gives a wanted class."""
+        """Count the points in the ball that the deployed classifier, asked afresh, gives a wanted class."""
         valid = self.threat.contains(points, around=self.batch.images[rows]) & self.open[rows].any(dim=1)
         rows, points = rows[valid], points[valid]
         if len(rows) and self.oracle.noisy:

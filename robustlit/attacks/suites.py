@@ -20,7 +20,7 @@ PGD_STEPS, STRONG_STEPS = 30, 100
 PGD_QUERIES, STRONG_QUERIES = 1000, 5000
 
 _UNTARGETED_TRIES = 9
-"""Classes that ``strong`` aims at one by one when any mistake will do, as in AutoAttack. A group gets all of its own."""
+"""Classes that ``strong`` aims at one by one when any mistake will do, as in AutoAttack. A group gets all."""
 
 # Shares of the gap that earlier searches must have closed for a pair to earn more effort.
 _HALFWAY, _NEAR, _VERY_NEAR = 0.5, 0.7, 0.85

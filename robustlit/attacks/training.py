@@ -12,13 +12,19 @@ from robustlit.threat import Threat
 
 
 def training_pgd(
-    network: nn.Module, images: Tensor, loss_fn: Callable[[Tensor], Tensor], threat: Threat, *, steps: int
+    network: nn.Module,
+    images: Tensor,
+    loss_fn: Callable[[Tensor], Tensor],
+    threat: Threat,
+    *,
+    steps: int,
+    start: Tensor | None = None,
 ) -> Tensor:
     """Points of the ball that minimise ``loss_fn(logits)``, which is (N,) or a scalar (Madry et al., 2018).
 
-    The start is random, from torch's global generator. Steps are 2.5 eps / ``steps`` long, and at most 1.25 eps
-    (Wong et al., 2020). The network is attacked in eval mode; its mode, batch-norm statistics and parameter gradients
-    are left as they were.
+    Without ``start`` the search begins at random, from torch's global generator. Steps are 2.5 eps / ``steps`` long,
+    and at most 1.25 eps (Wong et al., 2020). The network is attacked in eval mode; its mode, batch-norm statistics and
+    parameter gradients are left as they were.
     """
     if steps < 1:
         raise InputError(f"an attack needs at least one step, not {steps}")
@@ -27,7 +33,7 @@ def training_pgd(
     size = threat.eps * min(2.5 / steps, 1.25)
     with in_eval_mode(network):
         ball = Ball.around(images.detach(), threat)
-        points = ball.random_points()
+        points = ball.random_points() if start is None else ball.project(start.detach())
         for _ in range(steps):
             with torch.enable_grad():
                 leaf = points.detach().requires_grad_()
