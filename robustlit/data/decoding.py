@@ -77,7 +77,7 @@ class FileReader:
         with _opened(self.store, name) as image:
             if not self.imagenet:
                 ImageOps.exif_transpose(image, in_place=True)
-            image = _plain(image, flatten=not self.imagenet)
+            image = plain_image(image, flatten=not self.imagenet)
         crop = plan_crop(image.height, image.width, shape, self.to.resize)
         if (crop.width, crop.height, columns, rows) != (*image.size, *image.size):
             across, down = image.width / crop.width, image.height / crop.height
@@ -127,7 +127,7 @@ def _opened(store: Store, name: str) -> Iterator[Image.Image]:
         yield image
 
 
-def _plain(image: Image.Image, *, flatten: bool) -> Image.Image:
+def plain_image(image: Image.Image, *, flatten: bool = True) -> Image.Image:
     """8-bit grey or RGB, or floats in [0, 1] for deeper grey. What is transparent lies on white."""
     if image.mode.startswith(("I", "F")):
         white = 1 if image.mode == "F" else 65535

@@ -1,10 +1,16 @@
-"""The class names of the published sets, in the order of their labels."""
+"""What the published sets call their classes, in the order of their labels, and what people call splits."""
 
+import re
 from functools import cache
 from pathlib import Path
 
 ASSETS = Path(__file__).parent / "assets"
 
+SPLIT_WORDS = {
+    "train": ("train", "training"),
+    "validation": ("val", "valid", "validation", "dev"),
+    "test": ("test", "testing"),
+}
 CIFAR10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 FASHION_MNIST = (
     "T-shirt/top",
@@ -30,3 +36,9 @@ def wnids(subset: str = "imagenet") -> tuple[str, ...]:
 def are_wnids(names: tuple[str, ...]) -> bool:
     """Whether each name is one of ImageNet-1k's."""
     return set(names) <= set(wnids())
+
+
+def split_named(word: str) -> str | None:
+    """The split that a folder or a cell stands for, as in ``Test``, ``val``, ``seg_train`` or ``training_set``."""
+    parts = re.split(r"[\s_-]+", word.lower())
+    return next((split for split, words in SPLIT_WORDS.items() if len(parts) <= 2 and set(parts) & set(words)), None)

@@ -13,15 +13,11 @@ from numpy.lib import format as npy
 from robustlit.data.arrays import from_arrays, read_labels
 from robustlit.data.classes import check_names, in_order
 from robustlit.data.imageset import ImageSet, Splits
+from robustlit.data.names import SPLIT_WORDS
 from robustlit.data.stores import reading
 from robustlit.errors import InputError
 
 MAX_UNPACKED_BYTES = 8 * 2**30
-SPLIT_WORDS = {
-    "train": ("train", "training"),
-    "validation": ("val", "valid", "validation", "dev"),
-    "test": ("test", "testing"),
-}
 _PAIRS = (("x", "y"), ("images", "labels"), ("data", "labels"))
 _NAME_KEYS = ("classes", "class_names", "label_names")
 

@@ -1,17 +1,107 @@
-"""Finding the reader for a name or a path."""
+"""Finding the reader for a name or a path. A published set takes the same road either way."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from robustlit.data import embedded
-from robustlit.data.imageset import Splits
-from robustlit.data.npz import open_npz
-from robustlit.errors import InputError
-from robustlit.settings.data import SourceSettings
+from robustlit.data.arrays import from_arrays
+from robustlit.data.classics import CLASSICS, open_classic
+from robustlit.data.decoding import is_image
+from robustlit.data.downloads import locate
+from robustlit.data.folders import open_folders
+from robustlit.data.imageset import ImageSet, Splits
+from robustlit.data.names import CIFAR10
+from robustlit.data.npz import array_splits, map_npy, open_npz
+from robustlit.data.stores import Archive, Folder, reading
+from robustlit.data.table import open_table
+from robustlit.errors import InputError, nearest
+from robustlit.settings.data import KNOWN_SETS, SourceSettings
+
+_EMBEDDED = {"digits": embedded.digits, "badges": embedded.badges}
+_TABLES = (".csv", ".tsv", ".txt")
+_TABLES_IN_FOLDERS = ("labels.csv", "metadata.csv")
+_SHIFTS_OF_IMAGENET = ("imagenet_a", "imagenet_r", "imagenet_sketch")
 
 
 def open_source(source: SourceSettings) -> Splits:
-    if source.name in ("digits", "badges"):
-        return getattr(embedded, source.name)()
-    if source.path is None:
+    if source.path is not None:
+        return open_path(Path(source.path).expanduser())
+    if source.name is None:
         raise InputError("no data: set data.name or data.path")
-    return open_npz(Path(source.path).expanduser())
+    if source.name in _EMBEDDED:
+        return _EMBEDDED[source.name]()
+    if source.name in CLASSICS:
+        return open_classic(source.name, source.root, download=source.download)
+    if source.name == "imagenet":
+        splits = _imagenet(Path(source.root).expanduser() / "imagenet")
+    else:
+        splits = open_path(locate(source.name, source.root, download=source.download))
+    if source.name in _SHIFTS_OF_IMAGENET and "all" in splits:
+        splits = {"test": splits["all"]}
+    return {split: partial(_named, open_split, source.name, split) for split, open_split in splits.items()}
+
+
+def open_path(path: Path) -> Splits:
+    with reading(path):
+        is_folder, exists = path.is_dir(), path.exists()
+    if is_folder:
+        return _open_folder(path)
+    if not exists:
+        hint = f"; for the known set, give {str(path)!r} as the name" if str(path) in KNOWN_SETS else ""
+        raise InputError(f"{path} does not exist{hint}")
+    suffix = path.suffix.lower()
+    if suffix == ".npz":
+        return open_npz(path)
+    if suffix == ".zip":
+        return open_folders(Archive(path), Archive(path).names())
+    if suffix in _TABLES:
+        return open_table(path)
+    if suffix == ".npy":
+        return _open_arrays(path.parent, prefer=path.stem)
+    raise InputError(f"{path} is no kind of set that can be read; {nearest(suffix, ['.npz', '.csv', '.zip'])}")
+
+
+def _open_folder(path: Path) -> Splits:
+    for table in _TABLES_IN_FOLDERS:
+        if (path / table).is_file():
+            return open_table(path / table)
+    names = Folder(path).names()
+    if not any(map(is_image, names)) and (arrays := [name for name in names if name.endswith(".npy")]):
+        if len(folders := {Path(name).parent for name in arrays}) > 1:
+            raise InputError(f"{path} holds many test sets: give it as corruptions.source, or name one of its folders")
+        return _open_arrays(path / folders.pop())
+    return open_folders(Folder(path), names)
+
+
+def _open_arrays(folder: Path, *, prefer: str = "") -> Splits:
+    """A folder of ``.npy`` files: CIFAR-10.1, or arrays named as in an npz, such as one corruption of MNIST-C."""
+    keys = sorted(file.stem for file in folder.glob("*.npy"))
+    if versions := [key.removesuffix("_data") for key in keys if key.startswith("cifar10.1") and key.endswith("_data")]:
+        version = prefer.rpartition("_")[0] if prefer.startswith("cifar10.1") else versions[-1]
+        return {"test": partial(_cifar10_1, folder, version)}
+    if "labels" in keys and not {"images", "data"} & set(keys):
+        raise InputError(f"the files in {folder} hold five severities each: give the folder as corruptions.source")
+    return array_splits(folder, keys, lambda key: map_npy(folder / f"{key}.npy"))
+
+
+def _cifar10_1(folder: Path, version: str) -> ImageSet:
+    data, labels = folder / f"{version}_data.npy", folder / f"{version}_labels.npy"
+    images = from_arrays(map_npy(data), map_npy(labels), classes=CIFAR10, name=str(data))
+    return images.with_origin(name=version, path=str(data), split="test")
+
+
+def _imagenet(folder: Path) -> Splits:
+    """Each split is listed only when it is needed, since one of them has over a million files."""
+    if not (folder / "val").is_dir():
+        raise InputError(f"ImageNet cannot be downloaded: put its validation images in {folder / 'val'}/WNID/")
+    places = {"train": folder / "train", "test": folder / "val"}
+    return {split: partial(_all_of, place) for split, place in places.items() if place.is_dir()}
+
+
+def _all_of(folder: Path) -> ImageSet:
+    return next(iter(open_path(folder).values()))()
+
+
+def _named(open_split: Callable[[], ImageSet], name: str, split: str) -> ImageSet:
+    return open_split().with_origin(name=name, split=split)

@@ -1,0 +1,188 @@
+"""The published corrupted sets, as they unpack: MNIST-C, CIFAR-10-C, CIFAR-100-C and ImageNet-C."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from robustlit.data.arrays import from_arrays
+from robustlit.data.classes import in_order, numbered, positions_of
+from robustlit.data.decoding import FileReader, is_image, survey
+from robustlit.data.downloads import locate
+from robustlit.data.geometry import Preprocessing
+from robustlit.data.imageset import ImageSet
+from robustlit.data.matching import AS_IT_IS, match_to_model
+from robustlit.data.names import CIFAR10, are_wnids
+from robustlit.data.npz import map_npy
+from robustlit.data.stores import Folder, is_stray, reading
+from robustlit.errors import InputError, nearest
+from robustlit.progress import progress_bar
+from robustlit.settings.data import CORRUPTED_SETS, SourceSettings
+
+Family = Literal["imagenet_c", "cifar_c", "mnist_c"]
+Sets = dict[tuple[str, int], ImageSet]
+DEFAULT_ROOT = SourceSettings.model_fields["root"].default
+_SEVERITIES = (1, 2, 3, 4, 5)
+_WRAPPERS = 3
+
+
+class PublishedCorruptions(NamedTuple):
+    family: Family
+    sets: Sets
+    """By corruption and severity: all that the folder has, extras included. MNIST-C's one severity is 1."""
+
+
+def load_corrupted_sets(
+    source: str,
+    clean: ImageSet,
+    *,
+    root: str = DEFAULT_ROOT,
+    download: bool = False,
+    preprocessing: Preprocessing = AS_IT_IS,
+) -> PublishedCorruptions:
+    """The sets under a folder or a known name, in the classes and the shape of ``clean``. No pixel is read yet."""
+    folder = published_folder(source, CORRUPTED_SETS, root=root, download=download)
+    family, sets = _read_layout(folder, clean)
+    to = preprocessing._replace(shape=clean.shape)
+    for key, images in sets.items():
+        if family == "imagenet_c":
+            check_published_size(images.title, images.shape[1:], clean)
+        sets[key] = replace(match_to_model(images, classes=clean.classes, preprocessing=to), competing=clean.competing)
+    return PublishedCorruptions(family, sets)
+
+
+def published_folder(source: str, known: dict[str, str], *, root: str, download: bool) -> Path:
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder
+    if source not in known:
+        raise InputError(f"{source} is neither a folder nor a published set; {nearest(source, known)}")
+    return locate(source, root, download=download)
+
+
+def check_published_size(title: str, size: tuple[int, ...], clean: ImageSet) -> None:
+    if tuple(size) != clean.shape[1:]:
+        raise InputError(
+            f"{title} has {size[0]}x{size[1]} images but the model takes {clean.shape[1]}x{clean.shape[2]}; "
+            "resizing would change what is measured, so use source=generated"
+        )
+
+
+def find_folders(folder: Path, wanted: Callable[[Path], bool], depth: int = _WRAPPERS) -> Iterator[Path]:
+    """The outermost folders that are ``wanted``, below a few levels of archive or category folders."""
+    if wanted(folder):
+        yield folder
+    elif depth:
+        for inner in subfolders(folder):
+            yield from find_folders(inner, wanted, depth - 1)
+
+
+def subfolders(folder: Path) -> list[Path]:
+    with reading(folder):
+        return sorted(inner for inner in folder.iterdir() if not is_stray(inner.name) and inner.is_dir())
+
+
+def by_name(folders: list[Path]) -> dict[str, Path]:
+    named: dict[str, Path] = {}
+    for folder in folders:
+        if (first := named.setdefault(folder.absolute().name, folder)) != folder:
+            raise InputError(f"{first} and {folder} are both {folder.name}; give the folder of one set")
+    return named
+
+
+def _read_layout(folder: Path, clean: ImageSet) -> tuple[Family, Sets]:
+    found = list(find_folders(folder, lambda inner: _family_of(inner) is not None))
+    families = {_family_of(inner) for inner in found}
+    if families == {"imagenet_c"}:
+        return "imagenet_c", _imagenet_c(by_name(found))
+    if families == {"mnist_c"} and (sets := _mnist_c(by_name(found))):
+        return "mnist_c", sets
+    if families == {"cifar_c"} and len(found) == 1 and (sets := _cifar_c(found[0], clean)):
+        return "cifar_c", sets
+    if len(found) > 1:
+        raise InputError(f"{folder} holds more than one corrupted set; give the folder of one")
+    layouts = "NAME/1..5/CLASS/*.JPEG, NAME.npy beside labels.npy, or NAME/test_images.npy"
+    raise InputError(f"{folder} holds no corrupted set; expected {layouts}")
+
+
+def _family_of(folder: Path) -> Family | None:
+    if (folder / "test_images.npy").is_file():
+        return "mnist_c"
+    if (folder / "labels.npy").is_file():
+        return "cifar_c"
+    return "imagenet_c" if any((folder / str(severity)).is_dir() for severity in _SEVERITIES) else None
+
+
+def _mnist_c(folders: dict[str, Path]) -> Sets:
+    return {
+        (name, 1): from_arrays(
+            map_npy(folder / "test_images.npy"),
+            map_npy(folder / "test_labels.npy"),
+            classes=numbered(10),
+            name=str(folder),
+        ).with_origin(name="mnist_c", path=str(folder), split="test")
+        for name, folder in folders.items()
+        if name != "identity"  # the clean set
+    }
+
+
+@dataclass(frozen=True, eq=False)
+class _Block:
+    """Rows from ``start`` on, numbered from 0, so that an image has the index of its clean original."""
+
+    whole: ImageSet
+    start: int
+
+    def __call__(self, indices: Tensor) -> Tensor:
+        return self.whole.read(indices + self.start)
+
+    def digest(self) -> str:
+        return f"{self.whole.digest()}+{self.start}"
+
+
+def _cifar_c(folder: Path, clean: ImageSet) -> Sets:
+    labels = map_npy(folder / "labels.npy")
+    blocks = labels.reshape(5, -1) if labels.size and labels.size % 5 == 0 else None
+    if blocks is None or (blocks != blocks[0]).any():
+        raise InputError(f"{folder / 'labels.npy'} is not five equal blocks of labels, one for each severity")
+    name, classes = "cifar10_c", CIFAR10
+    if labels.max() >= 10 or "100" in folder.name:
+        # CIFAR-100 numbers its classes in alphabetical order.
+        name, classes = "cifar100_c", in_order(clean.classes) if len(clean.classes) == 100 else numbered(100)
+    sets, count = {}, blocks.shape[1]
+    for file in sorted(folder.glob("*.npy")):
+        if file.stem == "labels" or is_stray(file.name):
+            continue
+        whole = from_arrays(map_npy(file), labels, classes=classes, name=str(file))
+        first = whole.subset(slice(count)).with_origin(name=name, path=str(file), split="test")
+        for severity in _SEVERITIES:
+            block = _Block(whole, (severity - 1) * count)
+            sets[file.stem, severity] = replace(first, read=block, digest=block.digest)
+    return sets
+
+
+def _imagenet_c(folders: dict[str, Path]) -> Sets:
+    places = {(name, level): folder / str(level) for name, folder in folders.items() for level in _SEVERITIES}
+    places = {key: place for key, place in places.items() if place.is_dir()}
+    sets = {}
+    listings: dict[tuple[str, ...], tuple[tuple[str, ...], Tensor, tuple[str, ...], Tensor]] = {}
+    with progress_bar("listing corrupted sets", total=len(places), unit="set") as bar:
+        for key, place in places.items():
+            store = Folder(place)
+            if not (files := tuple(name for name in store.names() if is_image(name) and "/" in name)):
+                raise InputError(f"{place} is empty: it holds no class folders with images")
+            if files not in listings:  # every set lists the same 50,000 names, which are kept once
+                labels, classes = positions_of([file.partition("/")[0] for file in files], None, str(place))
+                labels, order = labels.sort(stable=True)
+                listings[files] = tuple(files[row] for row in order.tolist()), labels, classes, torch.arange(len(files))
+            files, labels, classes, indices = listings[files]
+            reader = FileReader(store, files, survey(store, files, most=8), AS_IT_IS, imagenet=are_wnids(classes))
+            if reader.survey.size is None:
+                raise InputError(f"{place} has images of mixed sizes, which no published corrupted set has")
+            origin = {"name": "imagenet_c", "path": str(place), "split": "test"}
+            sets[key] = ImageSet(reader, labels, indices, classes, reader.survey.shape, reader.digest, origin)
+            bar.update()
+    return sets

@@ -1,0 +1,122 @@
+"""Sets kept as image files: folders of classes, with or without splits."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+import torch
+
+from robustlit.data.classes import composed, in_order, positions_of
+from robustlit.data.decoding import FileReader, is_image, survey
+from robustlit.data.geometry import Preprocessing
+from robustlit.data.imageset import ImageSet, Splits
+from robustlit.data.matching import fit
+from robustlit.data.names import are_wnids, split_named
+from robustlit.data.stores import Store
+from robustlit.errors import InputError
+
+_UNDECODABLE = (".heic", ".heif", ".jxl", ".jp2", ".dcm", ".svg", ".dng", ".cr2", ".nef", ".arw")
+_FROM_CIFAR = re.compile(r"(^|/)cifar-?10-(train|test)-\d+\.\w+$")
+_FROM_IMAGENET = re.compile(r"(^|/)n\d{8}_\d+\.\w+$")
+_SEVERITY_FOLDER = re.compile(r"(^|/)[1-5]/n\d{8}/")
+
+
+class Entry(NamedTuple):
+    file: str
+    """Relative to the store."""
+    label: str
+
+
+def open_folders(store: Store, names: list[str]) -> Splits:
+    """``[split/]class/**/image``, below any number of folders that only wrap it."""
+    images = [name for name in names if is_image(name)]
+    if odd := next((name for name in names if name.lower().endswith(_UNDECODABLE)), None):
+        raise InputError(f"cannot read {store.path / odd}: convert it to PNG or JPEG, or move it out of the set")
+    if not images:
+        raise InputError(f"{store.path} is empty: it holds no images")
+    if _SEVERITY_FOLDER.search(images[0]):
+        raise InputError(f"{store.path} holds one test set for each severity: give it as corruptions.source")
+    prefixes = _find_splits(store, images)
+    entries = {split: _entries(images, prefix) for split, prefix in prefixes.items()}
+    classes = {entry.label for listed in entries.values() for entry in listed}
+    # An empty folder still takes its place among the classes, as it does in the model's outputs.
+    folders, other_files = [name for name in names if name.endswith("/")], list(filter(_is_other_file, names))
+    for prefix in prefixes.values():
+        classes |= {e.label for e in _entries(folders, prefix)} - {e.label for e in _entries(other_files, prefix)}
+    notes = []
+    if unplaced := len(images) - sum(map(len, entries.values())):
+        notes.append(f"ignored {unplaced:,} image files outside the class folders")
+    if others := Counter(PurePosixPath(name).suffix or "no suffix" for name in other_files):
+        notes.append(f"ignored {others.total():,} other files ({', '.join(sorted(others)[:5])})")
+    ordered = in_order(map(composed, classes))
+    return {split: partial(file_set, store, listed, ordered, split, notes) for split, listed in entries.items()}
+
+
+def file_set(
+    store: Store, entries: Sequence[Entry], classes: tuple[str, ...], split: str, notes: Sequence[str] = ()
+) -> ImageSet:
+    """A set over these files, ordered by class and then by name, of which only some headers are read now."""
+    if _is_cinic(store, entries):
+        kept = [entry for entry in entries if not _FROM_CIFAR.search(entry.file)]
+        notes = [*notes, f"dropped {len(entries) - len(kept):,} images that CINIC-10 took from CIFAR-10"]
+        if not (entries := kept):
+            raise InputError(f"{store.path} is empty once the images that CINIC-10 took from CIFAR-10 are dropped")
+    entries = sorted(entries)
+    labels, _ = positions_of([entry.label for entry in entries], classes, str(store.path))
+    labels, order = labels.sort(stable=True)
+    names = tuple(entries[row].file for row in order.tolist())
+    reader = FileReader(store, names, survey(store, names), Preprocessing(), imagenet=are_wnids(classes))
+    origin = {"name": store.path.stem, "path": str(store.path), "split": split, "notes": list(notes)}
+    images = ImageSet(reader, labels, torch.arange(len(names)), classes, reader.survey.shape, reader.digest, origin)
+    return fit(images, Preprocessing(images.shape))
+
+
+def _find_splits(store: Store, images: list[str]) -> dict[str, str]:
+    """The folder that holds each split's class folders."""
+    prefix = _unwrapped(images, "")
+    holds_classes: dict[str, bool] = defaultdict(bool)
+    for file, folder in _entries(images, prefix):
+        holds_classes[folder] |= file.count("/") > prefix.count("/") + 1
+    # CIFAR-100 has a class called "train": a split is told from it by the folders inside.
+    found = [(split, folder) for folder, nested in holds_classes.items() if nested and (split := split_named(folder))]
+    if not found and all(map(split_named, holds_classes)):
+        raise InputError(f"{store.path} has no class folders: sort the images into them, or give a CSV of labels")
+    if not found:
+        return {"all": prefix}
+    if len(dict(found)) < len(found):
+        raise InputError(f"{store.path} has two folders for one split, among {', '.join(sorted(holds_classes))}")
+    if len(found) == 1 and sum(holds_classes.values()) > 2:  # classes with subfolders, one of them called "train"
+        return {"all": prefix}
+    return {split: _unwrapped(images, f"{prefix}{folder}/") for split, folder in found}
+
+
+def _unwrapped(images: list[str], prefix: str) -> str:
+    """Go down through each folder that stands alone and holds only further folders, as archives often have."""
+    while True:
+        inside = _entries(images, prefix)
+        folders = {entry.label for entry in inside}
+        if len(folders) != 1 or split_named(folder := folders.pop()):
+            return prefix
+        if all(entry.file.count("/") == prefix.count("/") + 1 for entry in inside):
+            return prefix
+        prefix += f"{folder}/"
+
+
+def _entries(names: Iterable[str], prefix: str) -> list[Entry]:
+    """Whatever lies in a folder below ``prefix``, labelled with that folder."""
+    start = len(prefix)
+    below = ((name, name.find("/", start)) for name in names if name.startswith(prefix))
+    return [Entry(name, name[start:end]) for name, end in below if end > 0]
+
+
+def _is_other_file(name: str) -> bool:
+    return not (is_image(name) or name.endswith("/"))
+
+
+def _is_cinic(store: Store, entries: Sequence[Entry]) -> bool:
+    if not any(_FROM_CIFAR.search(entry.file) for entry in entries):
+        return False
+    return "cinic" in str(store.path / entries[0].file).lower() or any(_FROM_IMAGENET.search(e.file) for e in entries)

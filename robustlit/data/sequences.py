@@ -1,0 +1,111 @@
+"""ImageNet-P as it unpacks: a short video of each image under each perturbation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from robustlit.data.classes import match_classes, positions_of
+from robustlit.data.corrupted import (
+    DEFAULT_ROOT,
+    by_name,
+    check_published_size,
+    find_folders,
+    published_folder,
+    subfolders,
+)
+from robustlit.data.geometry import with_channels
+from robustlit.data.imageset import ImageSet
+from robustlit.data.stores import Folder
+from robustlit.errors import InputError
+from robustlit.settings.data import PERTURBED_SETS
+
+MAX_FRAMES = 256
+
+
+@dataclass(frozen=True, eq=False)
+class _VideoReader:
+    folder: Folder
+    names: tuple[str, ...]
+    clean: ImageSet
+
+    def __call__(self, indices: Tensor) -> Tensor:
+        """The first frames."""
+        return torch.stack([self.frames(index)[0] for index in indices.tolist()])
+
+    def frames(self, index: int) -> Tensor:
+        import cv2
+
+        path, frames = self.folder.path / self.names[index], []
+        video = cv2.VideoCapture(str(path))
+        try:
+            promised = int(video.get(cv2.CAP_PROP_FRAME_COUNT))
+            while len(frames) <= MAX_FRAMES and (frame := video.read()[1]) is not None:
+                check_published_size(str(path), frame.shape[:2], self.clean)
+                frames.append(cv2.cvtColor(frame, cv2.COLOR_BGR2RGB))
+        finally:
+            video.release()
+        if len(frames) > MAX_FRAMES:
+            raise InputError(f"{path} is longer than the limit of {MAX_FRAMES} frames")
+        if len(frames) < max(promised, 2):
+            raise InputError(f"cannot read {path}: only {len(frames)} of its frames could be decoded")
+        pixels = torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2).contiguous()
+        return with_channels(pixels / 255, self.clean.shape[0])
+
+    def digest(self) -> str:
+        stamps = [(name, self.folder.stamp(name)) for name in self.names]
+        return sha256(repr((self.clean.shape, stamps)).encode()).hexdigest()
+
+
+@dataclass(frozen=True, eq=False)
+class SequenceSet:
+    stills: ImageSet
+    """The first frame of each sequence, with the labels, classes, origin and digest of the whole."""
+    _videos: _VideoReader
+
+    def __len__(self) -> int:
+        return len(self.stills)
+
+    @property
+    def labels(self) -> Tensor:
+        return self.stills.labels
+
+    @property
+    def indices(self) -> Tensor:
+        return self.stills.indices
+
+    def frames(self, row: int) -> Tensor:
+        """(F, C, H, W) float32 in [0, 1], decoded now."""
+        return self._videos.frames(int(self.indices[row]))
+
+    def sample(self, limit: int | None, *, seed: int) -> SequenceSet:
+        return replace(self, stills=self.stills.sample(limit, seed=seed))
+
+
+def load_perturbations(
+    source: str, clean: ImageSet, *, root: str = DEFAULT_ROOT, download: bool = False
+) -> dict[str, SequenceSet]:
+    """Every ``NAME/CLASS/*.mp4`` below a folder or ``imagenet_p``, harder noise (``NAME_2``, ``NAME_3``) included."""
+    folder = published_folder(source, PERTURBED_SETS, root=root, download=download)
+    found = by_name(list(find_folders(folder, _holds_videos)))
+    if not found:
+        raise InputError(f"{folder} holds no perturbation sequences; expected NAME/CLASS/*.mp4")
+    sets, listings = {}, dict[tuple[str, ...], tuple[str, ...]]()
+    for name, place in found.items():
+        files = tuple(file for file in Folder(place).names() if file.endswith(".mp4") and "/" in file)
+        reader = _VideoReader(Folder(place), listings.setdefault(files, files), clean)
+        labels, classes = positions_of([file.partition("/")[0] for file in files], None, str(place))
+        origin = {"name": "imagenet_p", "path": str(place), "split": "test"}
+        stills = ImageSet(reader, labels, torch.arange(len(files)), classes, clean.shape, reader.digest, origin)
+        sets[name] = SequenceSet(match_classes(stills, clean.classes), reader)
+        sets[name].frames(0)  # the wrong size is refused before any work
+    return sets
+
+
+def _holds_videos(folder: Path) -> bool:
+    return any(next(inner.glob("[!.]*.mp4"), None) for inner in subfolders(folder))

@@ -1,0 +1,175 @@
+"""A CSV of labels, as people and spreadsheets save it."""
+
+import csv
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property, partial
+from io import StringIO
+from itertools import islice
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from charset_normalizer import from_bytes
+
+from robustlit.data.classes import composed, in_order
+from robustlit.data.decoding import is_image
+from robustlit.data.folders import Entry, file_set
+from robustlit.data.imageset import ImageSet, Splits
+from robustlit.data.names import split_named
+from robustlit.data.stores import Folder, reading
+from robustlit.errors import InputError
+
+MAX_TABLE_BYTES = 256 * 2**20
+_TITLE_ROWS = 50
+# The first heading of each list that the table has is the one used.
+_FILE = ("path", "filepath", "imagepath", "imgpath", "file", "filename", "imagefile", "imagename", "image", "img")
+_FILE_ID = ("imageid", "id", "name")
+_LABEL = ("label", "labels", "class", "classname", "category", "target", "classid", "labelid", "y")
+_SPLIT = ("split", "set", "subset", "partition")
+_MISSING = {"", "-", "n/a", "#n/a", "na", "nan", "null"}
+_WHOLE_NUMBER = re.compile(r"\+?([0-9]+)(?:[.,]0{1,2})?")
+
+
+class _Columns(NamedTuple):
+    file: int
+    label: int
+    split: int | None
+
+
+class _Row(NamedTuple):
+    line: int
+    file: str
+    label: str
+    split: str
+
+
+def open_table(path: Path) -> Splits:
+    """One row an image: its file, relative to the table, its label and, optionally, its split."""
+    rows = list(_read_rows(path))
+    if not rows:
+        raise InputError(f"{path} is empty: it lists no images")
+    rows = _with_plain_labels(rows, path)
+    finder = _FileFinder(path)
+    listed: dict[str, _Row] = {}
+    for row in rows:
+        first = listed.setdefault(finder.find(row), row)
+        if (first.label, first.split) != (row.label, row.split):
+            raise InputError(f"{path}, line {row.line}: {row.file} has another label or split on line {first.line}")
+    entries = defaultdict(list)
+    for file, row in listed.items():
+        entries[row.split].append(Entry(file, row.label))
+    notes = [f"ignored {len(rows) - len(listed):,} repeated rows"] if len(rows) > len(listed) else []
+    classes = in_order(row.label for row in rows)
+
+    def open_split(split: str) -> ImageSet:
+        images = file_set(finder.folder, entries[split], classes, split, notes)
+        return images.with_origin(name=path.stem, path=str(path))
+
+    return {split: partial(open_split, split) for split in entries}
+
+
+def _read_rows(path: Path) -> Iterator[_Row]:
+    with reading(path), path.open("rb") as file:
+        content = file.read(MAX_TABLE_BYTES + 1)
+    if len(content) > MAX_TABLE_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_TABLE_BYTES // 2**20} MiB")
+    text = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    if text is None:
+        raise InputError(f"{path} is not text; save it as CSV in UTF-8")
+    delimiter, start, columns, header = _find_layout(str(text), path)
+    for line, cells in _cells(str(text), delimiter, path):
+        if line < start or not any(cells) or cells == header or (cells[0].startswith("#") and not _names_image(cells)):
+            continue
+        if any(cells[len(header) :]) and header:
+            raise InputError(f"{path}, line {line} has more cells than the header; quote any that hold {delimiter!r}")
+        file_name, label, split = ("" if at is None or at >= len(cells) else cells[at] for at in columns)
+        if not file_name or label.lower() in _MISSING:
+            lacking = f"{file_name} has no label" if file_name else "no file is named"
+            raise InputError(f"{path}, line {line}: {lacking}; fill it in or remove the row")
+        if not (part := "all" if columns.split is None else split_named(split)):
+            raise InputError(f"{path}, line {line}: the split {split!r} is not train, validation or test")
+        yield _Row(line, file_name, composed(label), part)
+
+
+def _cells(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            yield reader.line_num, [cell.strip().strip("\ufeff\u200b\x1a") for cell in cells]
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num} is not valid CSV: {error}") from None
+
+
+def _find_layout(text: str, path: Path) -> tuple[str, int, _Columns, list[str]]:
+    """The delimiter, the first line of data, the columns and the header. A table of two columns needs no header."""
+    heads = {delimiter: list(islice(_cells(text[:65536], delimiter, path), _TITLE_ROWS)) for delimiter in ",;\t|"}
+    for delimiter, head in heads.items():
+        for row, (line, cells) in enumerate(head):
+            headings = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
+            file, label = _column(headings, _FILE), _column(headings, _LABEL)
+            if file is None and label is not None:
+                file = next((at for _, below in head[row:] for at, cell in enumerate(below) if is_image(cell)), None)
+            file = _column(headings, _FILE_ID) if file is None else file
+            if file is not None and label is not None and file != label and not _names_image(cells):
+                if headings.count(headings[label]) > 1:
+                    raise InputError(f"{path}, line {line} has two columns called {cells[label]!r}")
+                return delimiter, line + 1, _Columns(file, label, _column(headings, _SPLIT)), cells
+    for delimiter, head in heads.items():
+        for line, cells in head:
+            filled = [at for at, cell in enumerate(cells) if cell]
+            if len(filled) == 2 and _names_image(cells):
+                file, label = filled if is_image(cells[filled[0]]) else filled[::-1]
+                return delimiter, line, _Columns(file, label, None), []
+    raise InputError(f"{path} needs a header that names the columns 'file' and 'label' (and optionally 'split')")
+
+
+def _column(headings: list[str], choices: tuple[str, ...]) -> int | None:
+    return next((headings.index(choice) for choice in choices if choice in headings), None)
+
+
+def _names_image(cells: list[str]) -> bool:
+    return any(map(is_image, cells))
+
+
+def _with_plain_labels(rows: list[_Row], path: Path) -> list[_Row]:
+    """Undo ``3.0`` for 3, and refuse two spellings of what may be one class."""
+    rows = [row._replace(label=whole[1]) if (whole := _WHOLE_NUMBER.fullmatch(row.label)) else row for row in rows]
+    spelled: dict[str, _Row] = {}
+    for row in rows:
+        if re.fullmatch(r"-[0-9]+", row.label):
+            raise InputError(f"{path}, line {row.line}: label {row.label} is out of range; labels start at 0")
+        # "a" and "A" are different classes of letters.
+        first = spelled.setdefault((row.label.casefold() if len(row.label) > 1 else row.label).lstrip("0"), row)
+        if first.label != row.label:
+            raise InputError(f"{path}, line {row.line}: {row.label!r} is spelled {first.label!r} on line {first.line}")
+    return rows
+
+
+class _FileFinder:
+    """Finds a row's image beside the table or, given a bare name with or without its suffix, anywhere below it."""
+
+    def __init__(self, table: Path) -> None:
+        self.table = table
+        self.folder = Folder(table.parent)
+
+    def find(self, row: _Row) -> str:
+        name = os.path.normpath(row.file.replace("\\", "/")).replace(os.sep, "/")
+        with reading(self.folder.path / name):
+            if (self.folder.path / name).is_file():
+                return name
+        found = self._by_name.get(composed(name).casefold(), [])
+        if len(found) != 1:
+            cause = f"could be {found[0]} or {found[1]}" if found else f"is not in {self.folder.path.resolve()}"
+            raise InputError(f"{self.table}, line {row.line}: the image {row.file!r} {cause}")
+        return found[0]
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for name in filter(is_image, self.folder.names()):
+            file = PurePosixPath(composed(name).casefold())
+            for key in {str(file), str(file.with_suffix("")), file.name, file.stem}:
+                index[key].append(name)
+        return index
