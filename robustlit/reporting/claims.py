@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from robustlit.errors import InputError, nearest
 from robustlit.evaluation.report import Figure, Report, Verdict
 from robustlit.reporting import wording
-from robustlit.settings.claims import Claim
+from robustlit.settings.claims import UNBOUNDED, Claim
 from robustlit.threat import Threat
 
 Status = Literal["proved", "unrefuted", "refuted", "untested"]
@@ -78,15 +78,26 @@ def failed_claims(verdicts: Iterable[Verdict]) -> list[Verdict]:
     ]
 
 
+def claimed(claim: Claim) -> str:
+    """The claimed value, unrounded."""
+    if claim.measure == "top5_distance":
+        return f"{claim.value:.10g}"
+    return f"{claim.value * 100:.10g}{'' if claim.measure in UNBOUNDED else '%'}"
+
+
 def statement(claim: Claim) -> str:
-    value = f"{claim.value:.10g}" if claim.measure == "top5_distance" else f"{claim.value * 100:.10g}%"
     where = (f" on {claim.data}" if claim.data else "") + (f" at {wording.ball(claim.threat)}" if claim.threat else "")
-    return f"{claim.metric} is at {'least' if claim.at_least else 'most'} {value}{where}"
+    return f"{claim.metric} is at {'least' if claim.at_least else 'most'} {claimed(claim)}{where}"
 
 
 def set_of(claim: Claim) -> str:
     """The part of the claim's key that names its set."""
     return claim.metric.rpartition("/")[0].partition("/group/")[0].removesuffix("/confusion")
+
+
+def scenario_of(claim: Claim) -> str:
+    """Empty unless the claim is about a scenario."""
+    return claim.metric.partition("/group/")[2].partition("/")[0]
 
 
 def bracket(report: Report, claim: Claim) -> Bracket:
@@ -154,7 +165,7 @@ def _judge(report: Report, claim: Claim) -> tuple[Status, str]:
 
 def _certificates_per_trial(report: Report, claim: Claim) -> int:
     """A team's trial rests on one certificate for each source class."""
-    clean, scenario = report.sets.get("clean"), claim.metric.partition("/group/")[2].partition("/")[0]
+    clean, scenario = report.sets.get("clean"), scenario_of(claim)
     group = clean.groups.get(scenario) if clean else None
     return len({risk.source for risk in group.risks}) if group and group.need else 1
 
@@ -184,7 +195,7 @@ def _missing_set(claim: Claim, scope: Scope) -> str | None:
         return f"no set is called {family!r}; {nearest(family, sets)}"
     if claim.measure in ("ce", "mce", "relative_mce") and not scope.baseline:
         return "it needs corruptions.baseline"
-    if scenario := claim.metric.partition("/group/")[2].partition("/")[0]:
+    if scenario := scenario_of(claim):
         if not scope.scenarios:
             return "no scenario is played"
         if scenario not in (played := [*scope.scenarios, "targeted", "untargeted"]):

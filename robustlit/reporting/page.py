@@ -1,10 +1,67 @@
-"""report.html."""
+"""The HTML pages: one file each, with no script and nothing to fetch."""
 
-from html import escape
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
 from robustlit.evaluation.report import Report
-from robustlit.reporting.findings import findings
+from robustlit.reporting import charts, details, findings, tables, wording
+from robustlit.reporting.comparison import Comparison, setting
+from robustlit.reporting.table import Cell
+
+# Colours from harmless to total loss; light where most figures lie, so that small differences show.
+_HEAT = (
+    (0.0, (247, 249, 250)),
+    (0.1, (254, 236, 200)),
+    (0.35, (246, 170, 106)),
+    (0.65, (205, 78, 62)),
+    (1.0, (110, 22, 50)),
+)
 
 
-def report_page(report: Report, *, pictures: bool = True) -> str:
-    return "<!doctype html><meta charset=utf-8>" + "".join(f"<p>{escape(' '.join(f))}" for f in findings(report))
+def report_page(report: Report) -> str:
+    return _render("report.html", report=report)
+
+
+def comparison_page(comparison: Comparison) -> str:
+    drawn: dict[str, list[charts.Chart]] = {"brackets": [], "radius": [], "checkpoints": []}
+    for cohort in comparison.cohorts:
+        first = next(iter(cohort.values()))
+        bars = [bar for run, report in cohort.items() for bar in charts.bars(report, "clean", run)]
+        curves = {run: charts.curve(report, "clean") for run, report in cohort.items()}
+        panels = {
+            title: {run: charts.history(report, f"clean/{measure}") for run, report in cohort.items()}
+            for title, measure in charts.followed_measures(first).items()
+        }
+        found = {
+            "brackets": charts.bracket_chart(setting(first), bars),
+            "radius": charts.line_chart(setting(first), {"Certified accuracy": curves}, axis="radius", steps=True),
+            "checkpoints": charts.line_chart(setting(first), panels, axis="training step"),
+        }
+        for name, chart in found.items():
+            drawn[name] += [chart] if chart else []
+    return _render("compare.html", comparison=comparison, drawn=drawn)
+
+
+def _render(template: str, **values: Any) -> str:
+    environment = Environment(
+        loader=PackageLoader("robustlit.reporting"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: wording.plain(value) if type(value) is str else value,
+    )
+    environment.globals.update(
+        Cell=Cell, charts=charts, details=details, findings=findings, tables=tables, wording=wording
+    )
+    environment.filters["heat"] = _heat
+    return environment.get_template(template).render(**values)
+
+
+def _heat(share: float) -> Markup:
+    stops, colours = zip(*_HEAT, strict=True)
+    red, green, blue = (round(np.interp(share, stops, channel)) for channel in zip(*colours, strict=True))
+    return Markup(f"background:rgb({red},{green},{blue}){';color:#fff' * (share > 0.56)}")

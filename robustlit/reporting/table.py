@@ -82,14 +82,14 @@ def to_markdown(table: Table) -> str:
     def line(cells: Iterable[str]) -> str:
         return f"| {' | '.join(cells)} |"
 
-    lines = [f"## {_markdown(table.title)}", "", line(map(_markdown, table.columns))]
+    lines = [f"## {markdown(table.title)}", "", line(map(markdown, table.columns))]
     lines.append(line("---:" if numeric else "---" for numeric in table.numeric))
     for row in table.rows:
-        lines.append(line(_markdown(f"{cell.text} ({cell.detail})" if cell.detail else cell.text) for cell in row))
-    return "\n".join([*lines, "", _markdown(table.note)]).rstrip() + "\n"
+        lines.append(line(markdown(f"{cell.text} ({cell.detail})" if cell.detail else cell.text) for cell in row))
+    return "\n".join([*lines, "", markdown(table.note)]).rstrip() + "\n"
 
 
-def _markdown(text: str) -> str:
+def markdown(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|~$&]", r"\\\g<0>", wording.plain(text))
 
 

@@ -14,6 +14,7 @@ CELLS = {
     "incorrect_certified": "Incorrect, certified",
     "incorrect_uncertified": "Incorrect, uncertified",
 }
+FOUR_CELL_TITLES = {"confusion": "Correct and certified", "confusion_attacked": "Correct and certified, under attack"}
 GENERATED_NOTE = "Generated sets are made by robustlit: their figures are not leaderboard figures."
 SAMPLE_NOTE = "Rows marked 'sample' use fewer images, because proofs and attacks are costly."
 
@@ -74,11 +75,10 @@ def four_cell_rows(report: Report, name: str, kind: str) -> Iterator[Row]:
 def four_cell_table(report: Report, names: Sequence[str], kind: str = "confusion") -> Table:
     """``kind`` is ``confusion`` or ``confusion_attacked``."""
     rows = [row for name in names for row in four_cell_rows(report, name, kind)]
-    title, note = "Correct and certified", "An incorrect, certified answer looks as safe as a correct one."
+    note = "An incorrect, certified answer looks as safe as a correct one."
     if kind == "confusion_attacked" and report.threat and (attacked := wording.attack_ball(report)):
-        title = "Correct and certified, under attack"
         note = f"Correct after the attack at {wording.ball(attacked)}; certified at {wording.ball(report.threat)}."
-    return Table.of(title, ["Set", "Images", *CELLS.values()], rows, note)
+    return Table.of(FOUR_CELL_TITLES[kind], ["Set", "Images", *CELLS.values()], rows, note)
 
 
 def group_rows(report: Report, name: str, scenario: str) -> Iterator[Row]:
@@ -124,6 +124,24 @@ def corruption_table(report: Report) -> Table:
     baseline = details.baseline if details else None
     note = f"mCE is relative to {baseline}, which scores 100." if baseline else "With no baseline there is no mCE."
     return figure_table(report, f"Corruptions{wording.qualifiers(report, 'corruptions')}", labels, note)
+
+
+def severity_table(report: Report) -> Table:
+    labels = {f"corruptions/severity/{severity}/error": f"Error at severity {severity}" for severity in range(1, 6)}
+    return figure_table(report, f"By severity{wording.qualifiers(report, 'corruptions')}", labels)
+
+
+def history_table(report: Report) -> Table:
+    keys = [f"clean/{measure}" for measure in ("accuracy", "certified_accuracy", "attacked_accuracy")]
+    rows: list[Row] = [
+        [
+            snapshot.checkpoint,
+            Cell.count(snapshot.step),
+            *(Cell.of(key, snapshot.metrics.get(key), with_n=True) for key in keys),
+        ]
+        for snapshot in report.history
+    ]
+    return Table.of("Checkpoints", ["Checkpoint", "Step", "Accuracy", *end_names(report)], rows)
 
 
 def perturbation_table(report: Report) -> Table:

@@ -1,5 +1,6 @@
 """The report on a terminal of 80 columns or more."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from rich import box
@@ -23,7 +24,7 @@ def print_report(report: Report, *, console: Console | None = None) -> None:
     heading = _text(console, f"{report.model.source} on {wording.data_name(report)}", "bold")
     console.print(Text("\n") + heading)
     if report.certifier or report.attack:
-        attack = report.attack.suite if report.attack else "none"
+        attack = wording.attack_name(report)
         console.print(_text(console, f"Certifier: {wording.certifier_name(report)}. Attack: {attack}.", "dim"))
     accuracy, *others = summary_tables(report)
     print_table(
@@ -31,7 +32,11 @@ def print_report(report: Report, *, console: Console | None = None) -> None:
     )
     for table in others:
         print_table(table, console)
-    for caution in cautions(report):
+    print_cautions(cautions(report), console)
+
+
+def print_cautions(warnings: Iterable[str], console: Console) -> None:
+    for caution in warnings:
         console.print(_text(console, f"Warning: {caution}", "yellow"))
 
 

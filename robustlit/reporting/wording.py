@@ -120,3 +120,10 @@ def certifier_name(report: Report) -> str:
         return f"smoothing (sigma {certifier.sigma:g}, up to {certifier.n:,} draws, alpha {certifier.alpha:g})"
     method = "the cascade of bounds" if certifier.method == "auto" else certifier.method
     return f"{method} ({', '.join(filter(None, (certifier.engine, certifier.precision)))})"
+
+
+def attack_name(report: Report) -> str:
+    if report.attack is None:
+        return "none"
+    attacked = attack_ball(report)
+    return f"{report.attack.suite} at {ball(attacked)}" if attacked and two_radii(report) else report.attack.suite
