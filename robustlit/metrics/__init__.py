@@ -1,0 +1,28 @@
+"""torchmetrics with reducible states that never run a model, and the confidence intervals that go with them."""
+
+from robustlit.metrics.calibration import Aurra, RmsCalibrationError
+from robustlit.metrics.confusion import CertifiedConfusion
+from robustlit.metrics.corruption import MeanCorruptionError
+from robustlit.metrics.group import GroupRobustness
+from robustlit.metrics.intervals import Estimate, bounded_mean, proportion
+from robustlit.metrics.stability import FlipProbability, TopFiveDistance, flip_shares, top_five_distances
+from robustlit.metrics.tables import ALEXNET, ALEXNET_FLIPS, CATEGORIES, Baseline
+
+__all__ = [
+    "ALEXNET",
+    "ALEXNET_FLIPS",
+    "CATEGORIES",
+    "Aurra",
+    "Baseline",
+    "CertifiedConfusion",
+    "Estimate",
+    "FlipProbability",
+    "GroupRobustness",
+    "MeanCorruptionError",
+    "RmsCalibrationError",
+    "TopFiveDistance",
+    "bounded_mean",
+    "flip_shares",
+    "proportion",
+    "top_five_distances",
+]

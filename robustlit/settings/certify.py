@@ -8,6 +8,7 @@ from robustlit.schema import Radius, Schema
 
 BoundMethod = Literal["ibp", "crown_ibp", "crown", "dual", "alpha_crown"]
 EngineName = Literal["auto", "auto_lirpa", "native"]
+Precision = Literal["float32", "half", "bfloat16", "float16"]
 
 
 class BoundsSettings(Schema):
@@ -26,3 +27,7 @@ class CertifySettings(Schema):
     """Smoothing: the most draws for an image."""
     alpha: float = Field(0.001, gt=0, lt=0.5)
     """Smoothing: the chance that an image's certificate is wrong."""
+    stop_early: bool = True
+    """Smoothing: stop drawing once the asked radii are decided. False draws `n` for each image, as Cohen et al. do."""
+    precision: Precision = "float32"
+    """Smoothing: the arithmetic of the network. `half` is 16 bits where the hardware has them, which is faster."""

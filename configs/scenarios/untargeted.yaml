@@ -1,0 +1,2 @@
+name: untargeted
+description: Each image passes as any other class, which is ordinary robust accuracy

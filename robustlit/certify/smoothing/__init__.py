@@ -1,0 +1,7 @@
+"""Randomized smoothing (Cohen et al., ICML 2019), with tests that may stop early."""
+
+from robustlit.certify.smoothing.classifier import SmoothedClassifier
+from robustlit.certify.smoothing.cohen_log import write_cohen_log
+from robustlit.certify.smoothing.reach import check_radii
+
+__all__ = ["SmoothedClassifier", "check_radii", "write_cohen_log"]

@@ -1,0 +1,60 @@
+"""How far a number of draws can reach, known before any is made."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import log_ndtr
+
+from robustlit.certify.smoothing.fixed import FixedTest
+from robustlit.certify.smoothing.sequential import SequentialTest
+from robustlit.certify.smoothing.tally import SHAVE, proved_radius
+from robustlit.errors import InputError
+from robustlit.threat import Threat
+
+_FURTHEST_SIGMAS = 7
+
+
+def make_test(n: int, alpha: float, *, stop_early: bool) -> FixedTest | SequentialTest:
+    return SequentialTest(n, alpha) if stop_early else FixedTest(n, alpha)
+
+
+def sigma_in_norm(sigma: float, threat: Threat, shape: Sequence[int]) -> float:
+    """The radius, in the threat's norm, of the largest ball inside an L2 ball of radius sigma."""
+    return sigma if threat.norm == "l2" else sigma / math.sqrt(math.prod(shape))
+
+
+def check_radii(
+    threat: Threat,
+    shape: Sequence[int],
+    *,
+    sigma: float,
+    n: int,
+    alpha: float,
+    stop_early: bool = True,
+    radii: Sequence[float] = (),
+    targets: bool = False,
+) -> None:
+    """Refuse a radius that ``n`` unanimous votes could not prove, which would read as 0% whatever the model.
+
+    ``shape`` is one image's, and ``targets`` says whether classes are to be ruled out too.
+    """
+    test = make_test(n, alpha, stop_early=stop_early)
+    level, unit = test.radius_level(targets=targets), sigma_in_norm(sigma, threat, shape)
+    sigmas = (radius := max([threat.eps, *radii])) / unit
+    asked = str(threat.at(radius))
+    if threat.norm == "linf":
+        asked += f" (L2 radius {sigmas * sigma:.4g} over {math.prod(shape):,} pixel values)"
+    if sigmas > _FURTHEST_SIGMAS:
+        raise InputError(
+            f"smoothing at sigma {sigma:g} cannot prove {asked}, which needs certify.n above a trillion; "
+            "ask for a smaller radius, or use a larger sigma"
+        )
+    for_radius = math.log(level) / log_ndtr(sigmas + SHAVE)
+    needed = math.ceil(max(for_radius, math.log2(2 / test.prediction_level(targets=targets))))
+    if n < needed:
+        furthest = max(float(proved_radius(np.array(n), n, level)), 0) * unit if n < for_radius else 0
+        raise InputError(
+            f"smoothing at sigma {sigma:g} proves at most {furthest:.4g} with certify.n={n}; "
+            f"{asked} needs certify.n={needed} or more"
+        )

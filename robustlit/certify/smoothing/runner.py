@@ -1,0 +1,99 @@
+"""Running a network forwards only, as fast as it will go."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+from robustlit.errors import InputError
+from robustlit.seeding import generator_for
+from robustlit.settings.certify import Precision
+
+
+def resolve_precision(precision: Precision, device: torch.device) -> str:
+    """The name of the type that the network computes in on this device."""
+    if precision != "half":
+        return precision
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    return "bfloat16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "float32"
+
+
+class Runner:
+    """A convolutional network runs as a channels-last copy with its batch norm folded in, and any other as it is.
+
+    Each change is kept only if the logits stay the same on a probe. Call it in eval mode, without gradients.
+    """
+
+    def __init__(self, network: nn.Module, images: Tensor, precision: str) -> None:
+        self.network, self.dtype = network, getattr(torch, precision)
+        probe = torch.randn(4, *images.shape[1:], generator=generator_for("probe")).to(images) / 2 + 0.5
+        expected = network(probe.clone())
+        if not isinstance(expected, Tensor) or expected.ndim != 2 or expected.shape[1] < 2:
+            raise InputError("smoothing needs a network that gives (N, K) logits, for two classes or more")
+        self.classes = expected.shape[1]
+        if not any(type(module) is nn.Conv2d for module in network.modules()):
+            return
+        changes: list[Callable[[nn.Module], nn.Module]] = [_ChannelsLast, fold_batch_norm]
+        for change in changes:
+            # Users' code fails in any way under copying, tracing or another layout, and then just runs unchanged.
+            with suppress(Exception):
+                changed = change(deepcopy(self.network))
+                if (changed(probe.clone()) - expected).abs().max() <= 1e-4 * expected.abs().max():
+                    self.network = changed
+        if self.network is not network and self.dtype != torch.float32:
+            for module in self.network.modules():
+                if type(module) in (nn.Conv2d, nn.Linear):
+                    module.to(self.dtype)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        half = self.dtype != torch.float32
+        with torch.autocast(images.device.type, dtype=self.dtype if half else None, enabled=half):
+            return self.network(images)
+
+
+class _ChannelsLast(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+        for module in network.modules():
+            if type(module) is nn.Conv2d:
+                module.weight.data = module.weight.data.to(memory_format=torch.channels_last)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.network(images.to(memory_format=torch.channels_last))
+
+
+def fold_batch_norm(network: nn.Module) -> nn.Module:
+    """Merge each batch norm into the convolution that alone feeds it. The network's modules are shared, not copied."""
+    traced = fx.symbolic_trace(network)
+    modules = {node: traced.get_submodule(str(node.target)) for node in traced.graph.find_nodes(op="call_module")}
+    calls = Counter(modules.values())
+    for node, norm in modules.items():
+        if type(norm) is not nn.BatchNorm2d or norm.running_mean is None:
+            continue
+        source = node.all_input_nodes[0]
+        convolution = modules.get(source)
+        if type(convolution) is nn.Conv2d and len(source.users) == 1 and calls[convolution] == 1:
+            traced.add_submodule(str(source.target), fuse_conv_bn_eval(convolution, norm))
+            node.replace_all_uses_with(source)
+            traced.graph.erase_node(node)
+    traced.delete_all_unused_submodules()
+    traced.recompile()
+    return traced
+
+
+@contextmanager
+def exact_inference(network: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in network.modules()}
+    for module in modes:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training

@@ -1,0 +1,45 @@
+"""What the metrics share: a check of their input, and a state of rows for those that cannot be summed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from robustlit.errors import InputError
+
+
+def check_per_image(**tensors: Tensor) -> None:
+    """Refuse anything but vectors of one length, which broadcasting would otherwise turn into a wrong count."""
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    if len(set(shapes.values())) > 1 or any(len(shape) != 1 for shape in shapes.values()):
+        found = ", ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
+        raise InputError(f"expected one value for each image, but {found}")
+
+
+class RowMetric(Metric):
+    """Keeps a row of float64 numbers for each image; processes join their rows."""
+
+    full_state_update = False
+    rows: list[Tensor]
+
+    def __init__(self, width: int, **options: Any) -> None:
+        super().__init__(**options)
+        self.width = width
+        self.add_state("rows", [], dist_reduce_fx="cat")
+
+    def sync(self, *args: Any, **kwargs: Any) -> None:
+        # For a process with no rows torchmetrics sends a float32 vector, which cannot be gathered with ours.
+        if isinstance(self.rows, list) and not self.rows:
+            self.rows.append(torch.zeros(0, self.width, dtype=torch.float64, device=self.device))
+        super().sync(*args, **kwargs)
+
+    def _keep(self, *columns: Tensor) -> None:
+        self.rows.append(torch.column_stack([column.detach().to(self.device, torch.float64) for column in columns]))
+
+    def _table(self) -> Tensor:
+        parts = [self.rows] if isinstance(self.rows, Tensor) else self.rows
+        return torch.cat([torch.zeros(0, self.width, dtype=torch.float64), *(part.cpu() for part in parts)])
+
+    def _figure(self, value: float | Tensor) -> Tensor:
+        return torch.as_tensor(value, dtype=torch.float64, device=self.device)

@@ -1,0 +1,40 @@
+"""Correct or not, against certified or not."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from robustlit.metrics.base import check_per_image
+from robustlit.metrics.intervals import Estimate, proportion
+
+CELLS = ("correct_certified", "correct_uncertified", "incorrect_certified", "incorrect_uncertified")
+
+
+class CertifiedConfusion(Metric):
+    """The share of images in each of four cells, which sum to 1.
+
+    A certificate is about the model's own prediction, so a wrong prediction can hold one.
+    """
+
+    full_state_update = False
+    counts: Tensor
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.add_state("counts", torch.zeros(len(CELLS), dtype=torch.long), dist_reduce_fx="sum")
+
+    def update(self, correct: Tensor, certified: Tensor) -> None:
+        """Count a batch; both are (N,) bool."""
+        check_per_image(correct=correct, certified=certified)
+        right, proved = correct.to(self.device, torch.bool), certified.to(self.device, torch.bool)
+        self.counts += torch.stack([right & proved, right & ~proved, ~right & proved, ~right & ~proved]).sum(dim=1)
+
+    def compute(self) -> dict[str, Tensor]:
+        return dict(zip(CELLS, self.counts.double() / self.counts.sum(), strict=True))
+
+    def estimates(self) -> dict[str, Estimate]:
+        """The same cells with their intervals. Like ``compute``, every process must call it."""
+        with self.sync_context(should_sync=self.sync_on_compute):
+            return {cell: proportion(count, self.counts.sum()) for cell, count in zip(CELLS, self.counts, strict=True)}
