@@ -20,8 +20,7 @@ def defocus_blur(images: Tensor, radius: float, softness: float) -> Tensor:
     window = 3 if radius <= 8 else 5
     border = cv2.BORDER_CONSTANT if radius < 8 else cv2.BORDER_REFLECT_101
     kernel = cv2.GaussianBlur(disk / disk.sum(), (window, window), softness, borderType=border)
-    weights = filters.fixed_point(kernel, images.device)[None, None]
-    return filters.correlate(images, weights, anchor=(half, half), border="mirror")
+    return filters.symmetric_filter(images, kernel)
 
 
 def glass_blur(images: Tensor, draws: Draws, sigma: float, reach: int, passes: int) -> Tensor:

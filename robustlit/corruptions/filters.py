@@ -1,8 +1,8 @@
 """The image operations that corruptions are made of. Images are (N, C, H, W) grey levels, 0 to 255.
 
-Matrix products, transforms and reductions add up in an order that changes with the batch size, and a last-bit
-difference becomes a whole grey level once truncated. So filters take whole numbers and fixed-point weights, in
-float64, where every sum is exact in any order. Elsewhere generators keep to single elementwise operations.
+Matrix products and reductions add up in an order that changes with the batch size, and a last-bit difference becomes
+a whole grey level once truncated. So filters take whole numbers and fixed-point weights, whose sums are exact in any
+order, with or without fused multiply-adds. Elsewhere generators keep to single elementwise operations.
 """
 
 from __future__ import annotations
@@ -14,12 +14,14 @@ from typing import Literal
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy import fft, ndimage
+from scipy import ndimage
 from torch import Tensor
 
 WHITE = 255.0
 # Two such weights and a 12-bit value fit float64's 53 bits.
 _UNIT = 2.0**20
+# One such weight and an 8-bit value fit float32's 24.
+_TAP_UNIT = 2.0**15
 
 Border = Literal["nearest", "reflect", "mirror"]
 """As in scipy.ndimage: aa|abc, ba|abc and cb|abc."""
@@ -61,42 +63,46 @@ def gaussian(
     return separable(images, *(gaussian_matrix(size, width, border, reach, images.device) for size, width in sides))
 
 
-def positions(start: Tensor | int, length: int, size: int, border: Border, device: torch.device) -> Tensor:
-    """``length`` positions from ``start`` on an axis of ``size`` pixels, however far past its ends they go."""
-    places = torch.arange(length, device=device) + start
-    if border == "nearest":
-        return places.clamp(0, size - 1)
-    period = 2 * size if border == "reflect" else max(2 * size - 2, 1)
-    places = places % period
-    return torch.minimum(places, period - places - int(border == "reflect"))
+def positions(start: int, length: int, size: int, device: torch.device) -> Tensor:
+    """``length`` positions from ``start`` on an axis of ``size`` pixels, mirrored however far past its ends they go."""
+    period = max(2 * size - 2, 1)
+    places = torch.arange(start, start + length, device=device) % period
+    return torch.minimum(places, period - places)
 
 
-def correlate(images: Tensor, kernels: Tensor, *, anchor: tuple[int, int], border: Border) -> Tensor:
-    """Filter whole numbers with (N or 1, 1, h, w) fixed-point kernels, whose ``anchor`` lies on the output pixel."""
-    height, width = images.shape[-2:]
-    rows, columns = (
-        positions(-before, fft.next_fast_len(size + extent - 1, real=True), size, border, images.device)
-        for size, extent, before in zip((height, width), kernels.shape[-2:], anchor, strict=True)
-    )
-    shape = len(rows), len(columns)
-    padded = images.index_select(3, columns).index_select(2, rows).double()
-    spectrum = torch.fft.rfft2(padded).mul_(torch.fft.rfft2(kernels * _UNIT, s=shape).conj_physical())
-    # The true answer is a whole number, so rounding removes the transform's error altogether.
-    return torch.fft.irfft2(spectrum, s=shape)[..., :height, :width].round().float().div_(_UNIT)
+def symmetric_filter(images: Tensor, kernel: np.ndarray) -> Tensor:
+    """Filter whole numbers, mirrored at the edges, with a square kernel that is symmetric about both axes."""
+    half, (height, width) = len(kernel) // 2, images.shape[2:]
+    weights = np.round(kernel * _TAP_UNIT)
+    rows, columns = (positions(-half, size + 2 * half, size, images.device) for size in (height, width))
+    padded = images[:, :, rows[:, None], columns]
+    # Pixels that share a weight are added first, which leaves a quarter of the work.
+    pairs = [padded.narrow(3, half - k, width) + padded.narrow(3, half + k, width) for k in range(1, half + 1)]
+    pairs.insert(0, padded.narrow(3, half, width))
+    total = torch.zeros_like(images)
+    for offset, row in enumerate(weights[half:, half:].tolist()):
+        band = pairs[0] * row[0]
+        for pair, weight in zip(pairs[1:], row[1:], strict=True):
+            if weight:
+                band.add_(pair, alpha=weight)
+        for top in {half - offset, half + offset}:
+            total += band.narrow(2, top, height)
+    return total.mul_(kernel.sum() / weights.sum())
 
 
 def streak(images: Tensor, degrees: Tensor, *, radius: int, sigma: float) -> Tensor:
-    """ImageMagick's motion blur: half a Gaussian along a ray, at one angle for each image."""
+    """ImageMagick's motion blur of whole numbers: half a Gaussian along a ray, at one angle for each image."""
     curve = np.exp(-0.5 * (np.arange(2 * radius + 1) / sigma) ** 2)
-    weights = fixed_point(np.trim_zeros(np.where(curve > 1 / _UNIT, curve / curve.sum(), 0)), images.device)
-    steps = torch.arange(len(weights), device=images.device)
-    angles = degrees.double().deg2rad()[:, None]
-    down, right = ((steps * part - 0.5).ceil().long() for part in (angles.sin(), angles.cos()))
-    top, left, bottom, far = torch.stack([down.min(), right.min(), down.max(), right.max()]).tolist()
-    shape = bottom - top + 1, far - left + 1
-    kernels = weights.new_zeros(len(images), math.prod(shape))
-    kernels.scatter_add_(1, (down - top) * shape[1] + right - left, weights.expand(len(images), -1))
-    return correlate(images, kernels.view(-1, 1, *shape), anchor=(-top, -left), border="nearest")
+    weights = np.trim_zeros(np.round(curve / curve.sum() * _TAP_UNIT)).tolist()
+    reach = len(weights) - 1
+    steps, angles = torch.arange(len(weights), device=images.device)[:, None], degrees.double().deg2rad()
+    tops, lefts = ((steps * part - 0.5).ceil().long() + reach for part in (angles.sin(), angles.cos()))
+    shifted = F.pad(images, (reach,) * 4, mode="replicate").unfold(2, images.shape[2], 1).unfold(3, images.shape[3], 1)
+    each = torch.arange(len(images), device=images.device)
+    total = torch.zeros_like(images)
+    for top, left, weight in zip(tops, lefts, weights, strict=True):
+        total.add_(shifted[each, :, top, left], alpha=weight)
+    return total.div_(sum(weights))
 
 
 def pixel_grid(images: Tensor) -> tuple[Tensor, Tensor]:

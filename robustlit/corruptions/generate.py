@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -11,14 +11,12 @@ from torch import Tensor
 from robustlit.corruptions import blur, digital, mnist, noise, weather
 from robustlit.corruptions.filters import WHITE, truncate
 from robustlit.corruptions.sequences import CIFAR_P, IMAGENET_P, SEQUENCES
-from robustlit.corruptions.severities import parameter_size, parameters
+from robustlit.corruptions.severities import Elastic, parameter_size, parameters
 from robustlit.errors import InputError, nearest
 from robustlit.seeding import Draws
 
 # Values worked on at once: few enough for a CPU's cache, or enough to occupy a GPU.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**18, 2**24
-# Some generators need a fixed amount of memory for each image, however small it is.
-_MOST_IMAGES = 512
 
 
 class Generator(NamedTuple):
@@ -26,6 +24,8 @@ class Generator(NamedTuple):
     """Takes whole grey levels, which it leaves unchanged, then draws if it is random, then its parameters."""
     random: bool
     parameters: tuple[float, ...] = ()
+    workspace: int = 1024
+    """Values that it needs for an image, however small."""
 
 
 GENERATORS = {
@@ -57,7 +57,7 @@ GENERATORS = {
         "brightness": Generator(weather.brightness, False, (0.5,)),
         "translate": Generator(mnist.translate, True, (3,)),
         "stripe": Generator(mnist.stripe, False),
-        "fog": Generator(weather.fog, True, (3, 1.4, 256)),
+        "fog": Generator(weather.fog, True, (3, 1.4, 256), workspace=256**2),
         "spatter": Generator(mnist.spatter, True),
         "dotted_line": Generator(mnist.dotted_line, True),
         "zigzag": Generator(mnist.zigzag, True),
@@ -73,23 +73,35 @@ PERTURBATIONS = tuple(SEQUENCES)
 
 
 def corrupt(
-    images: Tensor, name: str, severity: int, *, indices: Tensor, seed: int, family: str = "imagenet_c"
+    images: Tensor,
+    name: str,
+    severity: int,
+    *,
+    indices: Tensor,
+    seed: int,
+    family: str = "imagenet_c",
+    elastic: Elastic = "imagecorruptions",
 ) -> Tensor:
     """Corrupt (N, C, H, W) grey or RGB images in [0, 1]; the result is float32 on the 8-bit grid, on their device.
 
     ``indices`` are the images' places in their data set. On one kind of device, an image's result depends only on its
     pixels, its index and the other arguments: it is the same, bit for bit, in any batch.
+
+    Errors that will be divided by AlexNet's published ones call for ``elastic="published"``, which AlexNet faced.
     """
     _check_choice("corruption family", family, FAMILIES)
     _check_choice(f"{family} corruption", name, FAMILIES[family])
+    _check_choice("elastic transform", elastic, get_args(Elastic))
     if severity not in FAMILIES[family][name]:
         raise InputError(f"{family} has the severities {list(FAMILIES[family][name])}, not {severity!r}")
     _check_images(images, indices)
     severity, generator = int(severity), GENERATORS[family][name]
-    settings = parameters(name, severity, *images.shape[2:]) if family == "imagenet_c" else generator.parameters
+    settings = generator.parameters
+    if family == "imagenet_c":
+        settings = parameters(name, severity, size=parameter_size(*images.shape[2:]), elastic=elastic)
 
     corrupted = torch.empty(images.shape, dtype=torch.float32, device=images.device)
-    for rows in _chunks(images):
+    for rows in _chunks(images, generator.workspace):
         draws = (
             [Draws.of(indices[rows], seed, family, name, severity, device=images.device)] if generator.random else []
         )
@@ -116,9 +128,9 @@ def _levels(images: Tensor) -> Tensor:
     return (images.detach().float().contiguous() * WHITE).round_()
 
 
-def _chunks(images: Tensor) -> list[slice]:
+def _chunks(images: Tensor, workspace: int = 1024) -> list[slice]:
     values = _CPU_CHUNK if images.is_cpu else _ACCELERATOR_CHUNK
-    size = min(max(values // images.shape[1:].numel(), 1), _MOST_IMAGES)
+    size = max(values // max(images.shape[1:].numel(), workspace), 1)
     return [slice(start, start + size) for start in range(0, len(images), size)]
 
 

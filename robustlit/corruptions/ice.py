@@ -30,12 +30,12 @@ class Ice(NamedTuple):
 
 
 _KINDS = (
-    Ice((78, 149, 166), 900, 24, (4, 2, 2, 2, 2, 2, 5)),
-    Ice((201, 205, 214), 300, 60, (7, 5, 5, 4, 4, 4, 5)),
-    Ice((201, 205, 214), 200, 80, (7, 5, 5, 4, 4, 4, 5)),
-    Ice((138, 153, 165), 1500, 16, (14, 7, 5, 4, 4, 4, 5)),
-    Ice((112, 123, 135), 300, 50, (14, 7, 5, 4, 4, 4, 15)),
-    Ice((71, 95, 105), 100, 100, (14, 7, 5, 4, 4, 4, 15)),
+    Ice((78, 149, 166), 1200, 44, (5.8, 3.1, 2.1, 1.9, 2.3, 2.8, 12.2)),
+    Ice((201, 205, 214), 750, 66, (6.3, 4.2, 4.0, 3.5, 2.8, 2.4, 14.6)),
+    Ice((201, 205, 214), 500, 88, (6.3, 4.2, 4.0, 3.5, 2.8, 2.4, 14.6)),
+    Ice((138, 153, 165), 2500, 22, (10.5, 6.5, 5.3, 4.2, 2.9, 2.4, 17.4)),
+    Ice((112, 123, 135), 660, 55, (12.8, 8.1, 8.1, 7.9, 7.3, 5.3, 26.0)),
+    Ice((71, 95, 105), 200, 110, (11.9, 7.9, 6.9, 6.3, 6.4, 7.9, 23.4)),
 )
 
 
@@ -45,17 +45,18 @@ def ice_sheets(scale: float, channels: int, height: int, width: int, device: tor
     shrunk = np.stack([cv2.resize(_sheet(number), None, fx=scale, fy=scale) for number in range(len(_KINDS))])
     sheets = torch.from_numpy(shrunk).permute(0, 3, 1, 2).to(device)
     side = sheets.shape[2]
-    rows, columns = (positions(0, max(side, size + side // 2), side, "mirror", device) for size in (height, width))
+    rows, columns = (positions(0, max(side, size + side // 2), side, device) for size in (height, width))
     return (luma(sheets) if channels == 1 else sheets).round().byte()[:, :, rows[:, None], columns].contiguous()
 
 
 @cache
 def _sheet(number: int) -> np.ndarray:
     kind, generator = _KINDS[number], generator_for("ice", number)
-    crystals = _crystals(kind, generator)
-    shade = np.zeros_like(crystals)
-    for band, contrast in zip(octaves(crystals), kind.contrast, strict=True):
-        shade += (band - band.mean()) * (contrast / band.std())
+    shade = _crystals(kind, generator) * (1 + 0.2 * torch.randn(_SIDE, _SIDE, generator=generator).numpy())
+    # Bands overlap, so setting one disturbs its neighbours a little; repeating settles that.
+    for _ in range(3):
+        bands = zip(octaves(shade), kind.contrast, strict=True)
+        shade = np.sum([(band - band.mean()) * (contrast / band.std()) for band, contrast in bands], axis=0)
     return np.clip(shade[..., None] + np.float32(kind.tint), 0, 255)
 
 

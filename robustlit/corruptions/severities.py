@@ -6,6 +6,7 @@ Each row holds five severities, and each entry the arguments of the generator of
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 Table = Mapping[str, Sequence[float | tuple[float, ...]]]
 
@@ -76,12 +77,21 @@ _IMAGENET: Table = {
     "fog": ((1.5, 2), (2, 2), (2.5, 1.7), (2.5, 1.5), (3, 1.4)),
     "brightness": (0.1, 0.2, 0.3, 0.4, 0.5),
     "contrast": (0.4, 0.3, 0.2, 0.1, 0.05),
-    "elastic_transform": [(strength, 0.01, 0) for strength in (0.0625, 0.08125, 0.10625, 0.125, 0.15)],
+    # The published lengths are shares of 244 pixels, not of 224.
+    "elastic_transform": [
+        tuple(share * 244 / 224 for share in shares)
+        for shares in ((2, 0.7, 0.1), (2, 0.08, 0.2), (0.05, 0.01, 0.02), (0.07, 0.01, 0.02), (0.12, 0.01, 0.02))
+    ],
     "pixelate": (0.6, 0.5, 0.4, 0.3, 0.25),
     "jpeg_compression": (25, 18, 15, 10, 7),
 }
 
-TABLES = {32: _CIFAR, 64: _TINY_IMAGENET, 224: _IMAGENET}
+_TABLES = {32: _CIFAR, 64: _TINY_IMAGENET, 224: _IMAGENET}
+
+Elastic = Literal["imagecorruptions", "published"]
+"""Whose elastic transform serves large images. The imagecorruptions package's is far harsher than ImageNet-C's."""
+
+_IMAGECORRUPTIONS_ELASTIC = (0.0625, 0.08125, 0.10625, 0.125, 0.15)
 
 
 def parameter_size(height: int, width: int) -> int:
@@ -90,6 +100,8 @@ def parameter_size(height: int, width: int) -> int:
     return 32 if side < 48 else 64 if side < 128 else 224
 
 
-def parameters(name: str, severity: int, height: int, width: int) -> tuple[float, ...]:
-    entry = TABLES[parameter_size(height, width)][name][severity - 1]
+def parameters(name: str, severity: int, *, size: int, elastic: Elastic) -> tuple[float, ...]:
+    if (name, size, elastic) == ("elastic_transform", 224, "imagecorruptions"):
+        return _IMAGECORRUPTIONS_ELASTIC[severity - 1], 0.01, 0
+    entry = _TABLES[size][name][severity - 1]
     return entry if isinstance(entry, tuple) else (entry,)
