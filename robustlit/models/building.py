@@ -76,4 +76,4 @@ def _call_factory(reference: str, **offers: object) -> nn.Module:
         network = factory(**{key: value for key, value in offers.items() if key in wanted and value is not None})
     if not isinstance(network, nn.Module):
         raise InputError(f"model.factory {reference} returned {type(network).__name__}, not a torch.nn.Module")
-    return network
+    return network.module if isinstance(network, nn.DataParallel) else network

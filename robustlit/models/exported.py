@@ -14,18 +14,20 @@ from robustlit.settings.model import Shape
 
 
 class ExportedNetwork(nn.Module):
-    """Runs a graph only at the batch size that it was traced with, which its reshapes may have built in."""
+    """Runs a graph only on batch sizes that it was exported for, since its reshapes may have them built in."""
 
-    def __init__(self, graph: fx.GraphModule, *, batch_size: int, dtype: torch.dtype) -> None:
+    def __init__(self, graph: fx.GraphModule, *, batch_sizes: range, dtype: torch.dtype) -> None:
         super().__init__()
         self.graph = graph
-        self.batch_size = batch_size
+        self.batch_sizes = batch_sizes
         self.dtype = dtype
 
     def forward(self, images: Tensor) -> Tensor:
-        padding = images.new_zeros(-len(images) % self.batch_size, *images.shape[1:])
-        batches = torch.cat([images, padding]).to(self.dtype).unflatten(0, (-1, self.batch_size))
-        return torch.cat([self.graph(batch) for batch in batches])[: len(images)].float()
+        return torch.cat([self._run(batch) for batch in images.split(self.batch_sizes[-1])])
+
+    def _run(self, images: Tensor) -> Tensor:
+        padding = images.new_zeros(max(self.batch_sizes[0] - len(images), 0), *images.shape[1:])
+        return self.graph(torch.cat([images, padding]).to(self.dtype))[: len(images)].float()
 
 
 def network_of(program: ExportedProgram) -> nn.Module:
@@ -35,14 +37,22 @@ def network_of(program: ExportedProgram) -> nn.Module:
         raise InputError("the exported program must return one tensor of logits, and nothing else")
     with blamed_on("cannot use the exported program"):
         graph = _portable(move_to_device_pass(program, "cpu").module(check_guards=False))
-        wrapped = ExportedNetwork(graph, batch_size=_traced(example.shape[0]), dtype=example.dtype)
-        return as_plain_layers(graph) or wrapped
+        return as_plain_layers(graph) or ExportedNetwork(graph, batch_sizes=_batch_sizes(program), dtype=example.dtype)
 
 
 def input_shape(program: ExportedProgram) -> Shape:
     """The size of the example images, also where the program takes other sizes."""
     _, channels, height, width = map(_traced, _example_input(program).shape)
     return channels, height, width
+
+
+def _batch_sizes(program: ExportedProgram) -> range:
+    size: Any = _example_input(program).shape[0]
+    if isinstance(size, int) or not size.node.expr.is_Symbol:
+        return range(_traced(size), _traced(size) + 1)
+    allowed = program.range_constraints[size.node.expr]
+    # Tracing assumes that a dynamic size is not 1.
+    return range(max(int(allowed.lower), 2), int(min(allowed.upper, 2**31)) + 1)
 
 
 def _traced(size: Any) -> int:

@@ -35,6 +35,8 @@ def as_plain_layers(module: fx.GraphModule) -> fx.GraphModule | None:
         else:
             given: Any = fx.node.map_arg(arguments_of(node), values.__getitem__)
             source, *rest = given.values()
+            if name not in _RESHAPES and any(values[operand] is None for operand in node.all_input_nodes):
+                return None
             if name.endswith("_") and not _is_sole_reader(node):
                 return None
             name = name.removesuffix("_")
@@ -65,6 +67,7 @@ def arguments_of(node: fx.Node) -> Arguments:
 
 
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
+_RESHAPES = {"flatten", "view", "reshape"}
 # A program whose dropout is active has been refused before.
 _IDENTITIES = {"dropout", "feature_dropout", "contiguous", "clone"}
 
@@ -96,9 +99,13 @@ def _is_plain_arithmetic(node: fx.Node, given: Arguments) -> bool:
 
 
 def _layer(name: str, node: fx.Node, given: Arguments) -> nn.Module | None:
-    if name in ("flatten", "view", "reshape"):
+    if name in _RESHAPES:
         before, after = node.all_input_nodes[0].meta["val"].shape, node.meta["val"].shape
         return nn.Flatten() if len(after) == 2 and str(after[0]) == str(before[0]) else None
+    if name == "mean" and node.all_input_nodes[0].meta["val"].ndim == 4:
+        if {axis % 4 for axis in given.get("dim") or ()} != {2, 3}:
+            return None
+        return nn.AdaptiveAvgPool2d(1) if given["keepdim"] else nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
     if name == "batch_norm":
         return _batch_norm(given, rank=node.meta["val"].ndim)
     return _LAYERS[name](given) if name in _LAYERS else None

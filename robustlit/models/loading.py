@@ -119,6 +119,9 @@ def _from_checkpoint(
         for path, entry in flatten(content.get("state_dict")).items()
         if path.startswith("network.")
     }
+    normalised = card.model and (card.model.mean or card.model.std or not card.model.factory)
+    if normalised and "normalize.mean" not in entries:
+        raise InputError("the weights do not fit the network: its normalisation is missing")
     return _from_state_dict(entries, settings, shape, classes, own=True)
 
 
@@ -160,8 +163,6 @@ def _trained_normalisation(weights: Weights, settings: ModelSettings, channels: 
     saved = weights.mean_and_std()
     if weights.normalisation and (saved is None or set(weights.normalisation) != {"normalize.mean", "normalize.std"}):
         raise InputError(f"the weights do not fit the network: it has no place for {_listed([*weights.normalisation])}")
-    if saved is None and not settings.factory:
-        raise InputError("the weights do not fit the network: its normalisation is missing")
     if settings.mean or settings.std:
         given = normalisation(settings.mean, settings.std, channels=channels)
         if saved is None or not (_agree(given.mean, saved[0]) and _agree(given.std, saved[1])):

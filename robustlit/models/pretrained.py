@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
+from importlib.resources import files
 from importlib.util import find_spec
-from typing import Any
 
 from torch import nn
 
@@ -22,7 +22,10 @@ from robustlit.settings.model import ModelSettings
 
 def load_timm(name: str, settings: ModelSettings) -> LoadedModel:
     """``resnet18``, ``resnet18.a1_in1k``, ``hf-hub:owner/name`` or ``local-dir:path``."""
-    timm = _timm(f"timm:{name}")
+    if find_spec("timm") is None:
+        raise InputError(f"timm:{name} needs timm: pip install 'robustlit[timm]'")
+    import timm.data
+
     if ":" not in name:
         name = name.removeprefix("timm/")
         offered = timm.list_pretrained()
@@ -41,6 +44,7 @@ def load_timm(name: str, settings: ModelSettings) -> LoadedModel:
     if not classes and (subset := timm.data.infer_imagenet_subset(body)):
         classes = timm.data.ImageNetInfo(subset).label_names()
     inputs = timm.data.resolve_model_data_config(body)
+    side = min(inputs["input_size"][1:])
     loaded = _assemble(
         f"timm:{name}",
         body,
@@ -49,7 +53,7 @@ def load_timm(name: str, settings: ModelSettings) -> LoadedModel:
             {
                 **{key: inputs[key] for key in ("mean", "std", "interpolation")},
                 "shape": inputs["input_size"],
-                "resize": max(side := min(inputs["input_size"][1:]), math.floor(side / inputs["crop_pct"])),
+                "resize": max(side, math.floor(side / inputs["crop_pct"])),
                 "classes": settings.classes or classes,
             },
             source=f"timm:{name}",
@@ -72,7 +76,6 @@ def load_torchvision(reference: str, settings: ModelSettings) -> LoadedModel:
     if (weights := versions.get(tag.upper() or "DEFAULT")) is None:
         raise InputError(f"torchvision's {name} has no weights {tag!r}; choose from {', '.join(versions)}")
     source = f"torchvision:{name}/{weights.name}"
-    classes = settings.classes or _timm(f"naming the classes of {source}").data.ImageNetInfo().label_names()
     with _fetching(source):
         # Only given the weights does the builder add what they need, such as Inception's input transform.
         body = models.get_model(name, weights=weights)
@@ -87,7 +90,7 @@ def load_torchvision(reference: str, settings: ModelSettings) -> LoadedModel:
             shape=(3, inputs.crop_size[0], inputs.crop_size[0]),
             resize=inputs.resize_size[0],
             interpolation=inputs.interpolation.value,
-            classes=tuple(classes),
+            classes=settings.classes or _imagenet_classes(),
         ),
     )
     if not tag and (others := [f"torchvision:{name}/{other}" for other in versions if versions[other] is not weights]):
@@ -119,12 +122,10 @@ def _rescaled(resize: int, published: Sequence[int], shape: Sequence[int]) -> in
     return resize * min(shape[1:]) // min(published[1:])
 
 
-def _timm(purpose: str) -> Any:
-    if find_spec("timm") is None:
-        raise InputError(f"{purpose} needs timm: pip install 'robustlit[timm]'")
-    import timm.data
-
-    return timm
+def _imagenet_classes() -> tuple[str, ...]:
+    """The WordNet ids that ImageNet's folders are named by. torchvision has only English names."""
+    rows = files("robustlit").joinpath("data/assets/wnids.txt").read_text(encoding="ascii").splitlines()
+    return tuple(row.split()[0] for row in rows)
 
 
 @contextmanager

@@ -20,7 +20,9 @@ _WRAPPERS = {"module", "_orig_mod"}
 _TRAINING_ONLY = re.compile(r"([^.]*_)?(loss|criterion|metrics?|acc|accuracy|class_weights?|n_averaged)(_[^.]*)?(\.|$)")
 _MEAN = re.compile(r"(^|[._])(means?|mu)$")
 _STD = re.compile(r"(^|[._])(stds?|stddev|stdev|sds?|sigma)$")
-_NORMALISER = re.compile(r"normali[sz]", re.IGNORECASE)
+_NORMALISATION = re.compile(f"{_MEAN.pattern}|{_STD.pattern}|normali[sz]")
+_PREPROCESSING = re.compile(r"(input_\w+|norm|preprocess\w*|transforms?)(\.|$)")
+_NOT_NORMALISATION = re.compile("running_mean|noise")
 
 
 @dataclass(frozen=True)
@@ -94,49 +96,47 @@ def find_weights(entries: dict[str, Entry], network: nn.Module, *, key: str | No
     needed = {_unwrapped(name): slot for name, slot in slots.items() if not name.endswith("num_batches_tracked")}
     if not needed:
         raise InputError("the network has no weights to load")
-    prefix = _choose_prefix(entries, needed, key)
+    prefixes = _prefixes(entries, list(needed))
+    fitting = [p for p in prefixes if not any(_misfit(entries.get(p + name), slot) for name, slot in needed.items())]
+    if not fitting:
+        raise InputError(_explain_mismatch(entries, needed, prefixes))
+    prefix = _choose(fitting, entries, list(needed), key)
     paths = {name: prefix + _unwrapped(name) for name in slots}
     state = {name: entries[path].value for name, path in paths.items() if path in entries}
     if sum(value.numel() for value in state.values() if isinstance(value, Tensor)) > MAX_WEIGHTS:
         raise InputError(f"the network has more than the limit of {MAX_WEIGHTS:,} weights")
 
     container = entries[prefix + next(iter(needed))].container
-    used = set(paths.values())
-    normalisation, ignored = {}, []
-    for path, entry in entries.items():
-        if path in used:
-            continue
-        beside = entry.container == container and isinstance(entry.value, Tensor)
-        if (beside or not entry.container) and _is_normalisation(path.removeprefix(container), entry.value):
-            normalisation[path] = entry.value
-        elif beside:
-            if _is_part_of_the_network(path, prefix, container):
-                raise InputError(f"the weights do not fit the network: it has no place for {path!r}")
-            ignored.append(path)
-    if all(path.endswith(("sigma", "noise_sd", "noise_std")) for path in normalisation):  # a noise level
-        normalisation = {}
+    used = {other + _unwrapped(name) for other in fitting for name in slots}
+    spare = {path: entry for path, entry in entries.items() if path not in used}
+    normalisation = _normalisation_among(spare, container, prefix)
+    ignored = [
+        path
+        for path, entry in spare.items()
+        if entry.container == container and isinstance(entry.value, Tensor) and path not in normalisation
+    ]
+    for path in ignored:
+        if _is_part_of_the_network(path, prefix, container):
+            raise InputError(f"the weights do not fit the network: it has no place for {path!r}")
     return Weights(state, normalisation, tuple(ignored))
 
 
-def _choose_prefix(entries: dict[str, Entry], needed: dict[str, Any], key: str | None) -> str:
-    names = list(needed)
+def _prefixes(entries: dict[str, Entry], names: list[str]) -> list[str]:
+    """Where the weights might be. Three names are sought, so that a missing one can still be reported."""
     anchors = {names[0], names[len(names) // 2], names[-1]}
-    prefixes = sorted(
-        {path.removesuffix(name) for path in entries for name in anchors if f".{path}".endswith(f".{name}")}
-    )
+    return sorted({path.removesuffix(name) for path in entries for name in anchors if f".{path}".endswith(f".{name}")})
+
+
+def _choose(fitting: list[str], entries: dict[str, Entry], names: list[str], key: str | None) -> str:
+    keys = {prefix: prefix.rstrip(".") or "." for prefix in fitting}
     if key is not None:
         chosen = f"{_unwrapped(key).rstrip('.')}.".lstrip(".")
-        offered = [prefix.rstrip(".") for prefix in prefixes if prefix]
-        prefixes = [chosen] if chosen in prefixes else [prefix for prefix in prefixes if prefix.startswith(chosen)]
-        if not prefixes:
-            advice = nearest(key, offered) if offered else "leave it out"
-            raise InputError(f"model.key: no weights for this network are under {key!r}; {advice}")
-    fitting = [p for p in prefixes if not any(_misfit(entries.get(p + name), slot) for name, slot in needed.items())]
-    if not fitting:
-        raise InputError(_explain_mismatch(entries, needed, prefixes))
+        fitting = [chosen] if chosen in fitting else [prefix for prefix in fitting if prefix.startswith(chosen)]
+        if not fitting:
+            raise InputError(f"model.key: no weights for this network are under {key!r}; {nearest(key, keys.values())}")
     first = fitting[0]
-    if not all(_same(entries[first + name].value, entries[p + name].value) for p in fitting[1:] for name in needed):
-        choices = " or ".join(f"model.key={prefix.rstrip('.') or '.'}" for prefix in fitting[:5])
+    if not all(_same(entries[first + name].value, entries[p + name].value) for p in fitting[1:] for name in names):
+        choices = " or ".join(f"model.key={keys[prefix]}" for prefix in fitting[:5])
         raise InputError(f"{len(fitting)} different sets of weights fit the network; choose with {choices}")
     return first
 
@@ -180,11 +180,23 @@ def _explain_mismatch(entries: dict[str, Entry], needed: dict[str, Any], prefixe
     return f"the weights do not fit the network: {faults[0]}{others}"
 
 
-def _is_normalisation(name: str, value: Any) -> bool:
-    if value is None or isinstance(value, bool | str) or _TRAINING_ONLY.match(name):
-        return False
-    name = name.lower()
-    return not name.endswith("running_mean") and any(pattern.search(name) for pattern in (_MEAN, _STD, _NORMALISER))
+def _normalisation_among(spare: dict[str, Entry], container: str, prefix: str) -> dict[str, Any]:
+    """Tensors beside the weights that are named like a normalisation; else a mean and a std elsewhere in the file."""
+    beside, elsewhere = {}, {}
+    for path, entry in spare.items():
+        name = path.removeprefix(entry.container).lower()
+        named = _NORMALISATION.search(name) and not _NOT_NORMALISATION.search(name) and not _TRAINING_ONLY.match(name)
+        if not named and (path.startswith(prefix) or not _PREPROCESSING.match(name)):
+            continue
+        if isinstance(entry.value, bool | str | None):  # a switch
+            continue
+        if entry.container == container and isinstance(entry.value, Tensor):
+            beside[path] = entry.value
+        elif name.endswith(("mean", "std")):
+            elsewhere[path] = entry.value
+    if not all(path.endswith("sigma") for path in beside):  # on its own, a sigma is a noise level
+        return beside
+    return elsewhere if len({path.lower().endswith("std") for path in elsewhere}) == 2 else {}
 
 
 def _is_part_of_the_network(path: str, prefix: str, container: str) -> bool:
