@@ -27,11 +27,8 @@ def check_network(network: nn.Module, shape: Sequence[int], classes: int | None 
     The network's state, its mode and the global random state are left as they were.
     """
     check_weights(network)
-    device = next((tensor.device for tensor in _tensors(network).values()), torch.device("cpu"))
-    # Unlike in brightness, so that statistics taken over the batch show.
-    brightness = torch.tensor([1.0, 0.4, 0.1]).view(3, 1, 1, 1)
-    images = (torch.rand(3, *shape, generator=torch.Generator().manual_seed(0)) * brightness).to(device)
-    with _undisturbed(network, device):
+    images = _probes(network, shape)
+    with _undisturbed(network, images.device):
         logits, alone = _logits(network, images), _logits(network, images[:1])
         # A random network is left to the attacks' checks for masking, which report it.
         if _differ(logits[:1], alone) and torch.equal(alone, _logits(network, images[:1])):
@@ -44,11 +41,26 @@ def check_network(network: nn.Module, shape: Sequence[int], classes: int | None 
     return logits.shape[1]
 
 
+def returns_probabilities(network: nn.Module, shape: Sequence[int]) -> bool:
+    """Whether the network seems to end in a softmax."""
+    images = _probes(network, shape)
+    with _undisturbed(network, images.device):
+        outputs = _logits(network, images)
+    return bool((outputs >= 0).all() and ((outputs.sum(dim=1) - 1).abs() < 1e-4).all())
+
+
 def check_weights(network: nn.Module) -> None:
     """Buffers may be infinite, as attention masks are; parameters may not."""
     for name, tensor in _tensors(network).items():
         if tensor.isnan().any() or (isinstance(tensor, nn.Parameter) and tensor.isinf().any()):
             raise InputError(f"the network has NaN or infinite weights, first in {name!r}")
+
+
+def _probes(network: nn.Module, shape: Sequence[int]) -> Tensor:
+    """Three images, unlike in brightness so that statistics taken over the batch show."""
+    device = next((tensor.device for tensor in _tensors(network).values()), torch.device("cpu"))
+    brightness = torch.tensor([1.0, 0.4, 0.1]).view(3, 1, 1, 1)
+    return (torch.rand(3, *shape, generator=torch.Generator().manual_seed(0)) * brightness).to(device)
 
 
 def _logits(network: nn.Module, images: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from importlib.resources import files
 from importlib.util import find_spec
+from typing import Any
 
 from torch import nn
 
@@ -33,7 +34,7 @@ def load_timm(name: str, settings: ModelSettings) -> LoadedModel:
             choices = offered if "." in name else sorted(untagged)
             raise InputError(f"timm has no pretrained model {name!r}; {nearest(name, choices)}")
     with _fetching(f"timm:{name}"):
-        body = timm.create_model(name, pretrained=True)
+        body: Any = timm.create_model(name, pretrained=True)
     described = body.pretrained_cfg
     if ":" not in name and described.get("tag"):
         name = f"{described['architecture']}.{described['tag']}"

@@ -52,7 +52,7 @@ class ModelSettings(Schema):
     name: str | None = None
     """A built-in network; `robustlit list` shows them. Training defaults to `small_cnn`."""
     factory: str | None = None
-    """`file.py:function` or `module:function`, which returns your own network."""
+    """`file.py:function` or `module:function`, which returns your own network. It takes precedence over `name`."""
     mean: Annotated[tuple[float, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
     """The mean that the network expects to be subtracted from [0, 1] pixels: one number, or one a channel."""
     std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
