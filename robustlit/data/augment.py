@@ -71,6 +71,8 @@ def _build(step: Mapping[str, Any]) -> Any:
     if unknown := [key for key in arguments if key not in accepted]:
         raise InputError(f"augment: {name} has no argument {unknown[0]!r}; {nearest(str(unknown[0]), accepted)}")
     if "transforms" in arguments:
+        if not isinstance(arguments["transforms"], list | tuple):
+            raise InputError(f"augment: the transforms of {name} must be a list of steps")
         arguments["transforms"] = [_build(inner) for inner in arguments["transforms"]]
     try:
         with warnings.catch_warnings(action="ignore"):  # advice to prefer another transform

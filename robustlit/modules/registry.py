@@ -4,11 +4,32 @@ from typing import Any
 
 from torch import nn
 
+from robustlit.modules.adversarial import AdversarialModule
 from robustlit.modules.base import RobustModule
+from robustlit.modules.crown_ibp import CrownIbpModule
+from robustlit.modules.dual import DualModule
+from robustlit.modules.group import GroupAdversarialModule, GroupCertifiedModule
+from robustlit.modules.hybrid import MtlIbpModule, SabrModule
+from robustlit.modules.ibp import IbpModule
+from robustlit.modules.noise import ConsistencyModule, GaussianNoiseModule, SmoothAdvModule
 from robustlit.modules.standard import StandardModule
 from robustlit.settings.methods import Method
 
-MODULES: dict[type[Method], type[RobustModule]] = {module.settings: module for module in (StandardModule,)}
+_ALL: tuple[type[RobustModule], ...] = (
+    StandardModule,
+    GaussianNoiseModule,
+    SmoothAdvModule,
+    ConsistencyModule,
+    AdversarialModule,
+    GroupAdversarialModule,
+    CrownIbpModule,
+    IbpModule,
+    DualModule,
+    MtlIbpModule,
+    SabrModule,
+    GroupCertifiedModule,
+)
+MODULES = {module.settings: module for module in _ALL}
 
 
 def build_module(network: nn.Module, method: Method, **options: Any) -> RobustModule:

@@ -1,0 +1,80 @@
+"""What the methods that train on bounds share: the engine, the loss on margins, and the certified score."""
+
+import logging
+from collections.abc import Sequence
+from typing import ClassVar, TypeVar
+
+import torch
+from lightning.pytorch.utilities import rank_zero_only
+from torch import Tensor
+from torch.nn.functional import cross_entropy, one_hot
+
+from robustlit.certify.engine import BoundEngine, Bounds
+from robustlit.certify.selection import make_engine
+from robustlit.data.imageset import Batch
+from robustlit.modules.base import RobustModule
+from robustlit.settings.certify import BoundMethod
+from robustlit.settings.methods import RampedMethod
+
+R = TypeVar("R", bound=RampedMethod)
+
+log = logging.getLogger(__name__)
+
+
+def margin_loss(margins: Tensor, labels: Tensor) -> Tensor:
+    """Cross-entropy from (N, K) margins z[label] - z[j]. Lower bounds on those give an upper bound on it."""
+    return cross_entropy(-margins, labels)
+
+
+def mixed_margins(bounds: Bounds, labels: Tensor, *, beta: float) -> Tensor:
+    """beta * CROWN-IBP + (1 - beta) * IBP. A bound whose weight is 0 is not computed."""
+    if beta in (0, 1):
+        return bounds.margins(labels, method="crown_ibp" if beta else "ibp")
+    return beta * bounds.margins(labels, method="crown_ibp") + (1 - beta) * bounds.margins(labels, method="ibp")
+
+
+class BoundedModule(RobustModule[R]):
+    """In training, batch norm is bounded at the statistics of the clean batch; in validation, at running ones."""
+
+    measures = ("certified_accuracy",)
+    verifier: ClassVar[BoundMethod] = "ibp"
+    """The cheapest bound that suits networks trained this way, which validation uses."""
+
+    _engine: BoundEngine | None = None
+
+    def engine(self, images: Tensor) -> BoundEngine:
+        """Built at first use, when the network is on its device, and left out of checkpoints."""
+        if self._engine is None:
+            with self.seeded("engine"):  # tracing may draw, which would shift this step's randomness after a resume
+                engine = make_engine(self.network, images.shape[1:], engine=self.bounds.engine, training=True)
+            self._engine, self.engine_name = engine, engine.name
+            rank_zero_only(log.info)(f"{self.method.name} computes bounds with the {engine.name} engine")
+        return self._engine
+
+    def setup(self, stage: str) -> None:
+        self._engine = None  # the device may have changed since the last run
+
+    def propagate(self, images: Tensor) -> Bounds:
+        """The clean pass, and bounds over this step's ball."""
+        return self.engine(images).propagate(images, self.step_threat)
+
+    def batch_loss(self, batch: Sequence[Tensor]) -> Tensor:
+        self.engine(batch[0])  # a network that cannot be bounded fails now, not after the warm-up
+        if self.step_threat.eps == 0:
+            return self.warmup_loss(batch[0], batch[1])
+        return super().batch_loss(batch)
+
+    def warmup_loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        return cross_entropy(self.network(images), labels)
+
+    def measure(self, batch: Batch, correct: Tensor) -> dict[str, Tensor]:
+        margins = self.validation_margins(batch.images, batch.labels)
+        proved = (margins > 0) | one_hot(batch.labels, margins.shape[1]).to(torch.bool)
+        return {"certified_accuracy": correct & proved.all(dim=1)}
+
+    def validation_margins(self, images: Tensor, reference: Tensor) -> Tensor:
+        engine = self.engine(images)
+        margins = engine.margin_bounds(images, reference, self.full_threat, method=self.verifier)
+        if self.verifier == "crown_ibp":  # not always tighter than the intervals that it starts from
+            margins = margins.maximum(engine.margin_bounds(images, reference, self.full_threat, method="ibp"))
+        return margins

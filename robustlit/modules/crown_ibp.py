@@ -1,0 +1,33 @@
+"""CROWN-IBP training (Zhang et al., 2020), with the loss fusion of Xu et al. (2020)."""
+
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from robustlit.certify.engine import Bounds
+from robustlit.modules.bounded import BoundedModule, margin_loss, mixed_margins
+from robustlit.modules.schedules import between
+from robustlit.settings.methods import CrownIbp
+
+MOST_CLASSES_UNFUSED = 20
+
+
+class CrownIbpModule(BoundedModule[CrownIbp]):
+    """kappa * clean loss + (1 - kappa) * loss on (beta * CROWN-IBP + (1 - beta) * IBP) margins.
+
+    Both weights move in step with the radius. Loss fusion yields no margins, so under it beta mixes the two losses.
+    """
+
+    settings = CrownIbp
+
+    def loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        bounds = self.propagate(images)
+        kappa = between(self.method.kappa_start, self.method.kappa_end, self.strength)
+        return kappa * cross_entropy(bounds.logits, labels) + (1 - kappa) * self._robust_loss(bounds, labels)
+
+    def _robust_loss(self, bounds: Bounds, labels: Tensor) -> Tensor:
+        beta = between(self.method.beta_start, self.method.beta_end, self.strength)
+        fuse = self.method.loss_fusion
+        if beta > 0 and (bounds.logits.shape[1] > MOST_CLASSES_UNFUSED if fuse is None else fuse):
+            loose = margin_loss(bounds.margins(labels, method="ibp"), labels)
+            return beta * bounds.fused_loss(labels).mean() + (1 - beta) * loose
+        return margin_loss(mixed_margins(bounds, labels, beta=beta), labels)

@@ -1,0 +1,50 @@
+"""Methods between adversarial and certified training, which give up some of IBP's guarantee for accuracy."""
+
+from typing import TypeVar
+
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from robustlit.data.imageset import Batch
+from robustlit.modules.bounded import BoundedModule, margin_loss
+from robustlit.modules.search import attack_labels, survives
+from robustlit.settings.methods import MtlIbp, RampedMethod, Sabr
+
+R = TypeVar("R", bound=RampedMethod)
+
+
+class HybridModule(BoundedModule[R]):
+    """Scores the middle of the bracket, since cheap bounds alone understate these networks."""
+
+    measures = ("certified_accuracy", "attacked_accuracy")
+    verifier = "crown_ibp"
+
+    def measure(self, batch: Batch, correct: Tensor) -> dict[str, Tensor]:
+        unbroken = correct & survives(self.network, batch, self.full_threat)
+        return super().measure(batch, correct) | {"attacked_accuracy": unbroken}
+
+
+class MtlIbpModule(HybridModule[MtlIbp]):
+    """De Palma et al. (2024): (1 - alpha) * adversarial loss + alpha * IBP loss."""
+
+    settings = MtlIbp
+
+    def loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        attacked = attack_labels(self.network, images, labels, self.step_threat, steps=self.method.steps)
+        adversarial = cross_entropy(self.network(attacked), labels)
+        certified = margin_loss(self.propagate(images).margins(labels, method="ibp"), labels)
+        return (1 - self.method.alpha) * adversarial + self.method.alpha * certified
+
+
+class SabrModule(HybridModule[Sabr]):
+    """Müller et al. (2023), without ReLU shrinking. The small ball always lies inside the full one."""
+
+    settings = Sabr
+
+    def loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        threat = self.step_threat
+        small = threat.at(self.method.subselection * threat.eps)
+        attacked = attack_labels(self.network, images, labels, threat, steps=self.method.steps)
+        centres = threat.at(threat.eps - small.eps).project(attacked, around=images)
+        bounds = self.engine(images).propagate(images, small, around=centres)
+        return margin_loss(bounds.margins(labels, method="ibp"), labels)

@@ -1,0 +1,151 @@
+"""Each loss against a closed form, brute force, or a case in which it must equal another."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy, kl_div
+
+from robustlit.certify.selection import make_engine
+from robustlit.data.datamodule import FilledBatch
+from robustlit.modules.ibp import balance_penalty, initialise_for_ibp, tightness_penalty
+from robustlit.threat import Threat
+
+BALL = Threat(eps=0.1, clip=False)
+HALFWAY = {"warmup": 0, "ramp": 1}
+
+
+def linear(classes=4):
+    return nn.Sequential(nn.Flatten(), nn.Linear(16, classes))
+
+
+def worst_margins(network, images, labels, eps):
+    """Exact for a linear model."""
+    logits, weight = network(images), network[1].weight
+    return logits.gather(1, labels[:, None]) - logits - eps * (weight[labels, None] - weight).abs().sum(dim=-1)
+
+
+def watched(network):
+    seen = []
+    network.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
+    return seen
+
+
+@pytest.mark.parametrize("name", ["crown_ibp", "ibp", "dual"])
+def test_bound_losses_are_exact_on_a_linear_model(toy, name):
+    network, (images, labels) = linear(), toy.tensors(8)
+    loss = toy.module(name, network, threat=BALL, eps_factor=1.5).loss(images, labels)
+    torch.testing.assert_close(loss, cross_entropy(-worst_margins(network, images, labels, 0.15), labels))
+
+
+@pytest.mark.parametrize("name", ["adversarial", "mtl_ibp", "sabr"])
+def test_attack_losses_reach_the_worst_case_of_a_linear_model_with_two_classes(toy, name):
+    network, (images, labels) = linear(2), toy.tensors(8)
+    loss = toy.module(name, network, threat=BALL, steps=4).loss(images, labels % 2)
+    torch.testing.assert_close(loss, cross_entropy(-worst_margins(network, images, labels % 2, 0.1), labels % 2))
+
+
+def test_hybrids_lie_below_ibp_and_meet_it_at_their_ends(toy):
+    batch = toy.tensors(8)
+    ibp = toy.module("ibp").loss(*batch)
+    torch.testing.assert_close(toy.module("mtl_ibp", alpha=1).loss(*batch), ibp)
+    torch.testing.assert_close(toy.module("sabr", subselection=1).loss(*batch), ibp)
+    assert toy.module("mtl_ibp").loss(*batch) < ibp and toy.module("sabr").loss(*batch) < ibp
+
+
+def test_crown_ibp_mixes_its_three_terms_in_step_with_the_radius(toy):
+    module, (images, labels) = toy.module("crown_ibp", kappa_start=1, kappa_end=0.5, **HALFWAY), toy.tensors(8)
+    module.done = 0.5
+    share = 5 / 13  # the line from (1/4, 1/13) to (1, 1)
+    engine = make_engine(module.network, (1, 4, 4), engine="native", training=True)
+    loose, tight = (
+        engine.margin_bounds(images, labels, toy.threat.at(0.1 * share), method=m) for m in ("ibp", "crown_ibp")
+    )
+    robust = cross_entropy(-(share * loose + (1 - share) * tight), labels)
+    expected = (1 - share / 2) * cross_entropy(module(images), labels) + share / 2 * robust
+    torch.testing.assert_close(module.loss(images, labels), expected)
+
+
+@pytest.mark.parametrize(("classes", "fused"), [(20, False), (21, True)])
+def test_loss_fusion_starts_above_twenty_classes_and_still_bounds_the_loss(toy, classes, fused):
+    network, batch = linear(classes), toy.tensors(8)
+    losses = {
+        choice: toy.module("crown_ibp", network, threat=BALL, beta_end=1, loss_fusion=choice).loss(*batch)
+        for choice in (None, False, True)
+    }
+    assert losses[None] == losses[fused] != losses[not fused]
+    attacked = toy.module("adversarial", network, threat=BALL).loss(*batch)
+    assert attacked < losses[True] < losses[False]
+
+
+def test_ibp_initialisation_keeps_intervals_from_growing():
+    network = nn.Sequential(nn.Conv2d(8, 64, 3), nn.Linear(400, 300), nn.Linear(300, 10))
+    last = network[2].weight.clone()
+    initialise_for_ibp(network, torch.Generator().manual_seed(0))
+    for layer in network[:2]:  # a gain of 2, which the ReLU halves
+        assert layer.weight.abs().flatten(1).sum(dim=1).mean().item() == pytest.approx(2, rel=0.03)
+    assert torch.equal(network[2].weight, last)
+
+
+def test_shis_regularisers_on_a_worked_example():
+    def interval(centres, radius):
+        return torch.tensor(centres) - radius, torch.tensor(centres) + radius
+
+    first, even, skewed = interval([0.5], 0.1), interval([1.0, -1.0], 0.2), interval([4.0, 4.0, -1.0, 0.0], 0.8)
+    assert tightness_penalty(first, [even, skewed], 0.5).item() == pytest.approx((0 + 0.75) / 2)
+    assert balance_penalty([even, interval([1.0, 2.0], 0.1)], 0.5).item() == pytest.approx(0)
+    # Sizes 8 against 1; spreads 10.125 against 7.5625, which is within the tolerance.
+    assert balance_penalty([skewed], 0.5).item() == pytest.approx(0.75)
+
+
+def test_noise_is_fresh_unclipped_and_in_pixel_units(toy):
+    module = toy.module("gaussian_noise", sigma=0.5)
+    seen, (images, labels) = watched(module.network), toy.tensors(400)
+    module.loss(images, labels), module.loss(images, labels)
+    assert (seen[0] - images).std().item() == pytest.approx(0.5, rel=0.03)
+    assert seen[0].min() < 0 and not torch.equal(*seen)
+
+
+def test_consistency_is_the_published_formula(toy):
+    module = toy.module("consistency", sigma=1, draws=3, weight=7, entropy=0.3)
+    seen, (images, labels) = watched(module.network), toy.tensors(8)
+    loss = module.loss(images, labels)
+    copies = module(seen[0]).chunk(3)
+    mean = sum(logits.softmax(1) for logits in copies) / 3
+    each = [cross_entropy(z, labels) + 7 * kl_div(z.log_softmax(1), mean, reduction="batchmean") for z in copies]
+    torch.testing.assert_close(loss, sum(each) / 3 + 0.3 * torch.special.entr(mean).sum(1).mean())
+
+
+def test_smoothadv_trains_on_the_worst_case_under_the_noise_that_it_attacked(toy):
+    network, (images, labels) = linear(2), toy.tensors(8)
+    module, labels = toy.module("smoothadv", network, threat=BALL, sigma=0.3, steps=4), labels % 2
+    torch.manual_seed(1)
+    noisy = (images + 0.3 * torch.randn(2, *images.shape)).flatten(0, 1)
+    torch.manual_seed(1)
+    expected = cross_entropy(-worst_margins(network, noisy, labels.repeat(2), 0.1), labels.repeat(2))
+    torch.testing.assert_close(module.loss(images, labels), expected)
+
+
+def test_group_certified_bounds_only_the_threatened_pairs(toy):
+    network, (images, labels) = linear(), toy.tensors(8)
+    clean, worst = (worst_margins(network, images, labels, eps) for eps in (0, 0.1))
+    mixed = torch.where(toy.game.pairs[labels], worst, clean)
+    expected = 0.75 * cross_entropy(-clean, labels) + 0.25 * cross_entropy(-mixed, labels)
+    loss = toy.module("group_certified", network, threat=BALL, weight=0.25).loss(images, labels)
+    torch.testing.assert_close(loss, expected)
+
+
+def test_group_adversarial_adds_mdtrain_of_attacked_sources_and_keeps_the_filling_out_of_the_clean_loss(toy):
+    module, (images, labels) = toy.module("group_adversarial", linear(), weight=2), toy.tensors(8)
+    seen = watched(module.network)
+    loss = module.batch_loss(FilledBatch(images[:4], labels[:4], images[4:6], labels[4:6]))
+    attacked, sources = seen[-1][4:], [0, 1, 4, 5]
+    assert toy.threat.contains(attacked, around=images[sources]).all()
+    penalties = [
+        sum((z[t] - z[~targets].max()).relu() for t in targets.nonzero()[:, 0])
+        for z, targets in zip(module(attacked), toy.game.pairs[labels[sources]], strict=True)
+    ]
+    assert sum(penalties) > 0
+    torch.testing.assert_close(loss, cross_entropy(module(images[:4]), labels[:4]) + 2 * sum(penalties) / 4)
+    assert math.isfinite(module.loss(images[2:4], labels[2:4]).item())  # no source image
