@@ -1,0 +1,25 @@
+"""Provers: deterministic bounds on a network's margins, and randomized smoothing."""
+
+from robustlit.certify.certificate import ABSTAIN, Certificate
+from robustlit.certify.engine import BoundEngine, Bounds, Interval, UnsupportedNetwork
+from robustlit.certify.exactness import as_deployed
+from robustlit.certify.selection import make_engine
+from robustlit.certify.smoothing import SmoothedClassifier, check_radii, write_cohen_log
+from robustlit.certify.verifier import CASCADE, Refute, Verifier
+
+__all__ = [
+    "ABSTAIN",
+    "CASCADE",
+    "BoundEngine",
+    "Bounds",
+    "Certificate",
+    "Interval",
+    "Refute",
+    "SmoothedClassifier",
+    "UnsupportedNetwork",
+    "Verifier",
+    "as_deployed",
+    "check_radii",
+    "make_engine",
+    "write_cohen_log",
+]

@@ -1,0 +1,101 @@
+"""alpha-CROWN (Xu et al., 2021): gradient ascent on the slopes of the lines below the ReLUs."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from robustlit.certify.engine import Pairs
+from robustlit.certify.native.backward import Relaxation
+from robustlit.certify.native.crown import bound_margins, bound_neurons, open_neurons, relax, replaced
+from robustlit.certify.native.graph import Graph, output_of
+from robustlit.certify.native.intervals import Box, Boxes, intersection, loose_steps, propagate
+from robustlit.certify.native.windows import footprint
+from robustlit.threat import Threat
+
+STEPS = 20
+_RATE, _DECAY = 0.5, 0.98
+_VALUES = 2**23
+"""The most row values held for one gradient: once for the margins, and once for all hidden layers together."""
+
+
+def alpha_crown(
+    graph: Graph, image: Tensor, pairs: Pairs, threat: Threat, *, goal: Tensor | None, budget: float | None
+) -> Tensor:
+    """(P,) bounds for one (1, C, H, W) image. Every margin and every open hidden neuron has slopes of its own.
+
+    With a ``goal`` it stops once that is met, or once its progress shows that it will not be.
+    """
+    start = relax(graph, image, threat, parallel=False, budget=budget, both=True)
+    loose, chosen = loose_steps(graph), {}
+    for node in loose:
+        cost = footprint(graph, node)
+        most = _VALUES / (2 * cost.values)
+        if budget is not None:
+            most = min(most, budget / STEPS / cost.multiplications)
+        chosen[node] = open_neurons(graph, node, start.boxes[node], most=int(most / len(loose)))
+    size = max(1, _VALUES // footprint(graph, output_of(graph)).values)
+    parts = [slice(first, first + size) for first in range(0, len(pairs.rows), size)]
+    return torch.cat(
+        [_ascend(start, chosen, pairs.select(part), None if goal is None else goal[part]) for part in parts]
+    )
+
+
+def _ascend(start: Relaxation, chosen: dict[int, Tensor], pairs: Pairs, goal: Tensor | None) -> Tensor:
+    slopes: dict[tuple[int, int], Tensor] = {}
+    known = dict(start.boxes)
+
+    def slope(node: int, relu: int, usual: Tensor, intercept: Tensor, shape: Sequence[int]) -> Tensor:
+        if (node, relu) not in slopes:
+            slopes[node, relu] = usual.expand(*shape).clone().requires_grad_()
+        return torch.lerp(usual, slopes[node, relu], intercept.detach().sign())  # a stable ReLU keeps its own slope
+
+    def bound() -> Tensor:
+        relaxation = Relaxation(start.graph, {}, start.images, start.threat)
+
+        def tighten(node: int, boxes: Boxes) -> Box:
+            relaxation.boxes = boxes
+            if not len(chosen[node]):
+                return known[node]
+            ends = bound_neurons(relaxation, node, chosen[node], slopes=partial(slope, node))
+            box = replaced(known[node], chosen[node], ends)
+            with torch.no_grad():
+                known[node] = intersection(box, known[node])
+            # The best box so far, with the gradient of this one, which would otherwise get none once it falls behind.
+            return Box(*(best + (part - part.detach()) for best, part in zip(known[node], box, strict=True)))
+
+        relaxation.boxes = propagate(start.graph, start.images, start.threat, tighten=tighten)
+        winners, losers = pairs.winners[:, None], pairs.losers[:, None]
+        return bound_margins(relaxation, pairs.rows, winners, losers, ibp=False, slopes=partial(slope, -1)).lower[:, 0]
+
+    history: list[Tensor] = []
+    moments: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+    for step in range(STEPS + 1):
+        with torch.set_grad_enabled(step < STEPS):
+            lower = bound()
+            history.append(torch.fmax(history[-1], lower.detach()) if history else lower.detach())
+            if not (slopes and lower.requires_grad) or (goal is not None and _decided(history, goal)):
+                break
+            objective = lower.sum() if goal is None else lower[history[-1] <= goal].sum()
+        gradients = torch.autograd.grad(objective, list(slopes.values()), materialize_grads=True)
+        for (key, value), gradient in zip(slopes.items(), gradients, strict=True):
+            mean, square = moments.setdefault(key, (torch.zeros_like(value), torch.zeros_like(value)))
+            _adam(value.detach(), gradient.nan_to_num(), mean, square, step)
+    return history[-1]
+
+
+def _adam(value: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, step: int) -> None:
+    """One step up, kept in [0, 1]. ``torch.optim`` would import the compiler, which takes longer than most searches."""
+    mean.lerp_(gradient, 0.1)
+    square.lerp_(gradient.square(), 0.001)
+    deviation = (square / (1 - 0.999 ** (step + 1))).sqrt_().add_(1e-8)
+    value.addcdiv_(mean, deviation, value=_RATE * _DECAY**step / (1 - 0.9 ** (step + 1))).clamp_(0, 1)
+
+
+def _decided(history: list[Tensor], goal: Tensor) -> bool:
+    best = history[-1]
+    if len(history) <= 4:
+        return bool((best > goal).all())
+    hope = best + (best - history[-5]) / 4 * (STEPS + 1 - len(history))
+    return bool(((best > goal) | (hope <= goal)).all())

@@ -1,0 +1,148 @@
+"""The native engine behind the shared interface."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from math import prod
+
+import torch
+from torch import Tensor, nn
+
+from robustlit.certify.engine import BoundEngine, Bounds, Interval, Pairs, UnsupportedNetwork
+from robustlit.certify.exactness import as_deployed, probe_images, same_logits
+from robustlit.certify.native.alpha import alpha_crown
+from robustlit.certify.native.backward import Backward, Relaxation
+from robustlit.certify.native.crown import bound_margins, ibp_stop, relax, rows_at_once
+from robustlit.certify.native.graph import Graph, Relu, Scale, fold_scales, multiplications, neurons, output_of
+from robustlit.certify.native.intervals import propagate
+from robustlit.certify.native.recording import record
+from robustlit.certify.native.rounding import replay
+from robustlit.certify.native.windows import Groups, Rows
+from robustlit.errors import InputError
+from robustlit.settings.certify import BoundMethod
+from robustlit.threat import Threat
+
+BUDGET = 2e9
+"""Multiplications that a stage of the cascade may spend on the hidden neurons of one image."""
+
+
+class NativeEngine(BoundEngine):
+    name = "native"
+
+    def __init__(self, network: nn.Module, shape: Sequence[int], *, training: bool) -> None:
+        super().__init__(network)
+        with as_deployed(network), torch.random.fork_rng([]):
+            first, second = (probe_images(network, shape, seed=seed) for seed in (0, 1))
+            graph, logits = record(network, first, training=training)
+            if not training:
+                self._checked_error(graph, second, network(second.clone()))
+            self._layout = torch.channels_last if _takes_channels_last(network, first) else torch.contiguous_format
+        self.classes = logits.shape[1]
+        self.costly = sum(map(multiplications, graph.values())) > 2e6
+
+    def propagate(self, images: Tensor, threat: Threat, *, around: Tensor | None = None) -> Bounds:
+        graph, logits = record(self.network, _laid_out(images, self._layout), training=True)
+        return _NativeBounds(fold_scales(graph), logits, _laid_out(images if around is None else around), threat)
+
+    def pair_bounds(
+        self, images: Tensor, pairs: Pairs, threat: Threat, *, method: BoundMethod, goal: Tensor | None = None
+    ) -> Tensor:
+        lower = images.new_empty(len(pairs.rows))
+        if not len(lower):
+            return lower
+        graph = fold_scales(self._graph(images))
+        budget = None if goal is None else BUDGET
+        rows, inverse, counts = pairs.rows.unique_consecutive(return_inverse=True, return_counts=True)
+        starts = [0, *counts.cumsum(dim=0).tolist()]
+        size = 1 if method == "alpha_crown" else rows_at_once(neurons(graph), images.device)
+        for first in range(0, len(rows), size):
+            span = slice(starts[first], starts[min(first + size, len(rows))])
+            part = pairs.select(span)._replace(rows=inverse[span] - first)
+            batch = _laid_out(images[rows[first : first + size]])
+            if method == "alpha_crown":
+                aim = None if goal is None else goal[span]
+                lower[span] = alpha_crown(graph, batch, part, threat, goal=aim, budget=budget)
+            else:
+                lower[span] = _bound_pairs(_relaxation(graph, batch, threat, method, budget), part, ibp=method == "ibp")
+        return lower
+
+    def rounding_error(self, images: Tensor, logits: Tensor) -> Tensor:
+        graph = self._graph(images)
+        size = rows_at_once(neurons(graph) // 4, images.device)
+        parts = zip(images.split(size), logits.split(size), strict=True)
+        return torch.cat([self._checked_error(graph, _laid_out(batch), expected) for batch, expected in parts])
+
+    def _graph(self, images: Tensor) -> Graph:
+        """Recorded anew for each call, so that it has the weights of the moment."""
+        return record(self.network, images[:2], training=False).graph
+
+    @staticmethod
+    def _checked_error(graph: Graph, images: Tensor, logits: Tensor) -> Tensor:
+        scales = [step.op for step in graph.values() if isinstance(step.op, Scale)]
+        if all(len(op.weight) == len(op.bias) == 1 for op in scales):
+            ours, error = replay(graph, images)
+            # A final log_softmax moves all logits alike, and is not in the graph.
+            offset = (logits - ours).gather(1, logits.argmax(dim=1, keepdim=True))
+            if same_logits(ours + offset, logits, slack=8 * error.amax(dim=1, keepdim=True)):
+                return error + torch.finfo(logits.dtype).eps * logits.abs()
+        raise UnsupportedNetwork(
+            "the network is not one fixed function of each image in eval mode, so it cannot be certified; "
+            "does it draw random numbers, or keep state between calls?"
+        )
+
+
+class _NativeBounds(Bounds):
+    def __init__(self, graph: Graph, logits: Tensor, centres: Tensor, threat: Threat) -> None:
+        self.graph, self.logits, self.centres, self.threat = graph, logits, centres, threat
+
+    @cached_property
+    def _intervals(self) -> Relaxation:
+        return _relaxation(self.graph, self.centres, self.threat, "ibp")
+
+    def relu_inputs(self) -> list[Interval]:
+        boxes = self._intervals.boxes
+        return [boxes[step.inputs[0]].ends for step in self.graph.values() if isinstance(step.op, Relu)]
+
+    def _margins(self, reference: Tensor, others: Tensor, method: BoundMethod) -> Tensor:
+        if method == "alpha_crown":
+            raise InputError("alpha_crown has no gradients; call margin_bounds in eval mode under torch.no_grad()")
+        shared = method in ("ibp", "crown_ibp")
+        relaxation = self._intervals if shared else _relaxation(self.graph, self.centres, self.threat, method)
+        return bound_margins(relaxation, None, reference[:, None], others, ibp=method == "ibp").lower
+
+    def _margin_intervals(self, reference: Tensor, others: Tensor) -> Interval:
+        return bound_margins(self._intervals, None, reference[:, None], others, ibp=True)
+
+    def _crown_ibp(self, spec: Tensor) -> Tensor:
+        rows = Rows(spec.to(self.centres.dtype))
+        return Backward(self._intervals, Groups(None)).bound(output_of(self.graph), rows, exact=True).lower
+
+
+def _relaxation(
+    graph: Graph, images: Tensor, threat: Threat, method: BoundMethod, budget: float | None = None
+) -> Relaxation:
+    if method in ("ibp", "crown_ibp"):
+        return Relaxation(graph, propagate(graph, images, threat), images, threat)
+    return relax(graph, images, threat, parallel=method == "dual", budget=budget)
+
+
+def _bound_pairs(relaxation: Relaxation, pairs: Pairs, *, ibp: bool) -> Tensor:
+    graph = relaxation.graph
+    widest = max(prod(step.shape) for number, step in graph.items() if not ibp or number >= ibp_stop(graph))
+    size = rows_at_once(widest, pairs.rows.device)
+    parts = zip(*(field.split(size) for field in pairs), strict=True)
+    bounds = [bound_margins(relaxation, rows, won[:, None], lost[:, None], ibp=ibp).lower for rows, won, lost in parts]
+    return torch.cat(bounds)[:, 0]
+
+
+def _laid_out(images: Tensor, layout: torch.memory_format = torch.channels_last) -> Tensor:
+    """Unlike ``contiguous``, this also marks images of one channel, and so steers the convolutions after them."""
+    return torch.empty_like(images, memory_format=layout).copy_(images) if images.dim() == 4 else images
+
+
+def _takes_channels_last(network: nn.Module, images: Tensor) -> bool:
+    """Convolutions are faster that way, but a network that flattens with ``view`` cannot run so."""
+    try:
+        record(network, _laid_out(images), training=True)
+    except (RuntimeError, UnsupportedNetwork):
+        return False
+    return True

@@ -1,0 +1,168 @@
+"""Deterministic certificates: one named bound, or a cascade of them from cheapest to tightest."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, get_args
+
+import torch
+from torch import Tensor, nn
+
+from robustlit.certify.certificate import Certificate
+from robustlit.certify.engine import Pairs
+from robustlit.certify.exactness import as_deployed
+from robustlit.certify.selection import make_engine
+from robustlit.errors import InputError, nearest
+from robustlit.settings.certify import BoundMethod, EngineName
+from robustlit.threat import Threat
+
+CASCADE: tuple[BoundMethod, ...] = ("ibp", "crown_ibp", "dual", "crown", "alpha_crown")
+
+Refute = Callable[[Tensor, float], Tensor]
+"""From rows of the batch and a radius, to whether an attack changed the prediction of each within that radius."""
+
+
+class _Batch(NamedTuple):
+    images: Tensor
+    logits: Tensor
+    prediction: Tensor
+    error: Tensor
+    """(N, K): how far rounding may move each logit."""
+    refute: Refute | None
+
+
+class _Proof(NamedTuple):
+    ruled_out: Tensor
+    stage: Tensor
+    """(N,) the stage that certified each image, or -1."""
+
+
+class Verifier:
+    """Proves that a network's own prediction stays the same in a ball.
+
+    It works in eval mode at full precision, whatever mode it is called in, and leaves the network as it was. A class
+    is ruled out only by a finite bound that clears the network's own rounding error.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        shape: Sequence[int],
+        *,
+        method: Literal["auto"] | BoundMethod = "auto",
+        engine: EngineName = "auto",
+    ) -> None:
+        if method not in (choices := ("auto", *get_args(BoundMethod))):
+            raise InputError(f"unknown bound method {method!r}; {nearest(method, choices)}")
+        self.network, self.shape, self.method = network, tuple(shape), method
+        self.stages = CASCADE if method == "auto" else (method,)
+        self.engine = make_engine(network, shape, engine=engine, training=False)
+
+    @property
+    def engine_name(self) -> str:
+        return self.engine.name
+
+    def certify(
+        self,
+        images: Tensor,
+        threat: Threat,
+        *,
+        radii: Sequence[float] = (),
+        targets: Tensor | None = None,
+        refute: Refute | None = None,
+    ) -> Certificate:
+        """Certify (N, C, H, W) images at ``threat.eps``, and find the largest of ``radii`` that can be proved.
+
+        ``targets`` (N, K) marks classes worth ruling out even where the image is not certified. ``refute`` is asked
+        about the open images before the costly stages, which are then not wasted on those that it breaks.
+        """
+        self._check(images, threat, targets)
+        with as_deployed(self.network):
+            images = images.detach().clone()  # a tensor made in inference mode cannot take part in alpha_crown
+            logits = torch.cat([self.network(part.clone()) for part in images.split(256)])
+            error = self.engine.rounding_error(images, logits) if len(images) else logits
+            batch = _Batch(images, logits, logits.argmax(dim=1), error, refute)
+            targets = torch.zeros_like(logits, dtype=torch.bool) if targets is None else targets.to(logits.device)
+            rows = torch.arange(len(images), device=images.device)
+            ruled_out, stage = self._prove(batch, rows, threat, targets)
+            certified = stage >= 0
+            self._try_rivals(batch, ruled_out, targets, threat)
+            radius = certified.double() * threat.eps
+            self._search(batch, rows[certified], sorted({r for r in radii if r > threat.eps}), threat, radius)
+            self._search(batch, rows[~certified], sorted({r for r in radii if 0 < r < threat.eps}), threat, radius)
+        proved_by = [self.stages[number] if number >= 0 else "" for number in stage.tolist()]
+        return Certificate(batch.prediction, certified, radius, ruled_out, proved_by)
+
+    def _prove(self, batch: _Batch, rows: Tensor, threat: Threat, targets: Tensor | None = None) -> _Proof:
+        """Show that the prediction beats the other classes, each stage taking only the margins still open."""
+        count, classes = batch.logits.shape
+        device = rows.device
+        others = torch.arange(classes, device=device) != batch.prediction[:, None]
+        ruled_out = torch.zeros_like(others)
+        targets = torch.zeros_like(others) if targets is None else targets
+        best = torch.full_like(batch.logits, -torch.inf)
+        stage = torch.full((count,), -1, device=device)
+        asked = torch.zeros(count, dtype=torch.bool, device=device).index_fill(0, rows, True)
+        asked &= batch.logits.isfinite().all(dim=1)
+        hopeful, refute = asked.clone(), batch.refute
+        for number, method in enumerate(self.stages):
+            if method == "alpha_crown" and self.method == "auto":
+                # Better slopes close a small gap, but not one as large as the clean margin itself.
+                near = best > batch.logits - batch.logits.amax(dim=1, keepdim=True)
+                hopeful &= (near | ruled_out | ~others).all(dim=1)
+                targets = targets & near
+            costly = method == "alpha_crown" or (method in ("dual", "crown") and self.engine.costly)
+            if refute and costly and hopeful.any():
+                hopeful[hopeful.clone()] = ~_refuted(refute, hopeful.nonzero()[:, 0], threat.eps)
+                refute = None
+            which, losers = (others & ~ruled_out & asked[:, None] & (hopeful[:, None] | targets)).nonzero(as_tuple=True)
+            lower, proved = self._bound(batch, Pairs(which, batch.prediction[which], losers), threat, method)
+            best[which, losers] = torch.fmax(best[which, losers], lower)
+            ruled_out[which, losers] = proved
+            done = (ruled_out == others).all(dim=1) & (stage < 0)
+            stage[done], hopeful[done] = number, False
+        return _Proof(ruled_out, stage)
+
+    def _try_rivals(self, batch: _Batch, ruled_out: Tensor, targets: Tensor, threat: Threat) -> None:
+        """A target that the prediction may lose to is still ruled out if a runner-up always beats it."""
+        classes = batch.logits.shape[1]
+        rivals = batch.logits.topk(min(classes, 10 if classes <= 100 else 3), dim=1).indices[:, 1:]
+        rows, losers = (targets & ~ruled_out & batch.logits.isfinite().all(dim=1, keepdim=True)).nonzero(as_tuple=True)
+        width = rivals.shape[1]
+        pairs = Pairs(rows.repeat_interleave(width), rivals[rows].flatten(), losers.repeat_interleave(width))
+        pairs = pairs.select(pairs.of(batch.logits) > 0)
+        for method in self.stages[:-1] or self.stages:  # the cascade spares them its last stage
+            proved = self._bound(batch, pairs, threat, method)[1]
+            ruled_out[pairs.rows[proved], pairs.losers[proved]] = True
+            pairs = pairs.select(~ruled_out[pairs.rows, pairs.losers])
+
+    def _search(self, batch: _Batch, rows: Tensor, radii: list[float], threat: Threat, radius: Tensor) -> None:
+        """Bisect the sorted radii: a proof covers all smaller ones, and after a failure no larger one is tried."""
+        if not radii or not len(rows):
+            return
+        middle = len(radii) // 2
+        proved = self._prove(batch, rows, threat.at(radii[middle])).stage[rows] >= 0
+        radius[rows[proved]] = radii[middle]
+        self._search(batch, rows[proved], radii[middle + 1 :], threat, radius)
+        self._search(batch, rows[~proved], radii[:middle], threat, radius)
+
+    def _bound(self, batch: _Batch, pairs: Pairs, threat: Threat, method: BoundMethod) -> tuple[Tensor, Tensor]:
+        """The lower bounds, and which of them are proofs."""
+        error = batch.error[pairs.rows, pairs.winners] + batch.error[pairs.rows, pairs.losers]
+        goal = error if self.method == "auto" else None
+        lower = self.engine.pair_bounds(batch.images, pairs, threat, method=method, goal=goal)
+        return lower, lower.isfinite() & (lower > error) & (pairs.of(batch.logits) > error)
+
+    def _check(self, images: Tensor, threat: Threat, targets: Tensor | None) -> None:
+        if tuple(images.shape[1:]) != self.shape or not images.is_floating_point():
+            got = f"{images.dtype} of shape {tuple(images.shape)}"
+            raise InputError(
+                f"the verifier takes float images of shape (N, {', '.join(map(str, self.shape))}), not {got}"
+            )
+        if threat.clip and ((images < 0) | (images > 1)).any():
+            raise InputError("images must lie in [0, 1] when threat.clip is true; normalise inside the network")
+        if targets is not None and (targets.shape != (len(images), self.engine.classes) or targets.dtype != torch.bool):
+            raise InputError(f"targets must be a bool mask of shape {(len(images), self.engine.classes)}")
+
+
+def _refuted(refute: Refute, rows: Tensor, radius: float) -> Tensor:
+    with torch.enable_grad():
+        return refute(rows, radius).to(rows.device)
