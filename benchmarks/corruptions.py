@@ -58,7 +58,7 @@ def speed(data: Path) -> None:
         images = imagenet_sample(data, side)[0][:count]
         seconds = race({who: partial(all_versions, work, images) for who, work in (("ours", ours), ("peer", peer))})
         mine, theirs = (1000 * seconds[who] / count for who in ("ours", "peer"))
-        rows.append((f"{side} x {side}", count, mine, theirs, f"{theirs / mine:.1f}x"))
+        rows.append((f"{side} x {side}", count, f"{mine:.1f}", f"{theirs:.1f}", f"{theirs / mine:.1f}x"))
     header = ("Size", "Batch", "robustlit, ms", "imagecorruptions, ms", "Speed-up")
     print_table(f"All 75 versions of a colour image (torch threads: {torch.get_num_threads()})", header, rows)
 

@@ -68,5 +68,5 @@ def jpeg_compression(images: Tensor, quality: int) -> Tensor:
     pictures = images.byte().flip(1).permute(0, 2, 3, 1).contiguous().cpu().numpy()
     for picture in pictures:
         _, encoded = cv2.imencode(".jpg", picture, [cv2.IMWRITE_JPEG_QUALITY, quality])
-        picture[:] = np.reshape(cv2.imdecode(encoded, cv2.IMREAD_UNCHANGED), picture.shape)
+        picture[:] = np.asarray(cv2.imdecode(encoded, cv2.IMREAD_UNCHANGED)).reshape(picture.shape)
     return torch.from_numpy(pictures).to(images.device).permute(0, 3, 1, 2).contiguous().flip(1)

@@ -57,7 +57,7 @@ def _sheet(number: int) -> np.ndarray:
     for _ in range(3):
         bands = zip(octaves(shade), kind.contrast, strict=True)
         shade = np.sum([(band - band.mean()) * (contrast / band.std()) for band, contrast in bands], axis=0)
-    return np.clip(shade[..., None] + np.float32(kind.tint), 0, 255)
+    return np.clip(shade[..., None] + np.array(kind.tint, np.float32), 0, 255)
 
 
 def octaves(plane: np.ndarray) -> list[np.ndarray]:

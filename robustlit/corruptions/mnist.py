@@ -122,8 +122,10 @@ def zigzag(images: Tensor, draws: Draws) -> Tensor:
     origin, line = (first * 27).floor() * 1j + 2, ((tilt * 10).floor() - 5) * 1j + 23
     length = line.abs()
     teeth = [complex(4 * tooth + 2, 2 * (-1) ** tooth) for tooth in range(6)]
-    corners = [0, *teeth, length - 1j / (length - 20)]
-    points = [origin + corner * line / length for corner in corners]
+    corners: list[Tensor | complex] = [0, *teeth, length - 1j / (length - 20)]
+    # Dividing the parts keeps a level line's corners on whole columns, which complex division may not.
+    heading = torch.complex(line.real / length, line.imag / length)
+    points = [origin + corner * heading for corner in corners]
     for start, end in pairwise(points):
         images = images + _stroke(images, start, end)
     return images
