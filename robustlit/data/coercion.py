@@ -15,6 +15,7 @@ from robustlit.data.arrays import as_array, from_arrays
 from robustlit.data.decoding import plain_image
 from robustlit.data.imageset import ImageSet
 from robustlit.data.loading import load_test_set
+from robustlit.data.masks import apply_mask
 from robustlit.errors import InputError
 from robustlit.settings.data import KNOWN_SETS, DataSettings
 
@@ -28,7 +29,7 @@ def as_image_set(data: Any) -> ImageSet:
     if isinstance(data, str | os.PathLike):
         return load_test_set(DataSettings(path=os.fspath(data)))
     if isinstance(data, DataLoader | Dataset):
-        return _spooled(data)
+        return apply_mask(_spooled(data), "auto")
     if isinstance(data, tuple | list) and len(data) == 2:
         images, labels = data
         return from_arrays(_stacked(images), labels)

@@ -48,8 +48,6 @@ def load_corrupted_sets(
     family, sets = _read_layout(folder, clean)
     to = preprocessing._replace(shape=clean.shape)
     for key, images in sets.items():
-        if family == "imagenet_c":
-            check_published_size(images.title, images.shape[1:], clean)
         sets[key] = replace(match_to_model(images, classes=clean.classes, preprocessing=to), competing=clean.competing)
     return PublishedCorruptions(family, sets)
 
@@ -61,14 +59,6 @@ def published_folder(source: str, known: dict[str, str], *, root: str, download:
     if source not in known:
         raise InputError(f"{source} is neither a folder nor a published set; {nearest(source, known)}")
     return locate(source, root, download=download)
-
-
-def check_published_size(title: str, size: tuple[int, ...], clean: ImageSet) -> None:
-    if tuple(size) != clean.shape[1:]:
-        raise InputError(
-            f"{title} has {size[0]}x{size[1]} images but the model takes {clean.shape[1]}x{clean.shape[2]}; "
-            "resizing would change what is measured, so use source=generated"
-        )
 
 
 def find_folders(folder: Path, wanted: Callable[[Path], bool], depth: int = _WRAPPERS) -> Iterator[Path]:
@@ -182,7 +172,7 @@ def _imagenet_c(folders: dict[str, Path]) -> Sets:
             reader = FileReader(store, files, survey(store, files, most=8), AS_IT_IS, imagenet=are_wnids(classes))
             if reader.survey.size is None:
                 raise InputError(f"{place} has images of mixed sizes, which no published corrupted set has")
-            origin = {"name": "imagenet_c", "path": str(place), "split": "test"}
+            origin = {"name": "imagenet_c", "path": str(place), "split": "test", "pixel_for_pixel": True}
             sets[key] = ImageSet(reader, labels, indices, classes, reader.survey.shape, reader.digest, origin)
             bar.update()
     return sets

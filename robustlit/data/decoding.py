@@ -79,14 +79,11 @@ class FileReader:
                 ImageOps.exif_transpose(image, in_place=True)
             image = plain_image(image, flatten=not self.imagenet)
         crop = plan_crop(image.height, image.width, shape, self.to.resize)
+        if crop.width * crop.height > MAX_PIXELS:
+            raise InputError(f"{self.store.path / name} is too long and thin to resize: {image.height}x{image.width}")
         if (crop.width, crop.height, columns, rows) != (*image.size, *image.size):
-            across, down = image.width / crop.width, image.height / crop.height
-            right, bottom = (
-                min((crop.left + columns) * across, image.width),
-                min((crop.top + rows) * down, image.height),
-            )
-            box = (crop.left * across, crop.top * down, right, bottom)
-            image = image.resize((columns, rows), Image.Resampling[self.to.interpolation.upper()], box)
+            image = image.resize((crop.width, crop.height), Image.Resampling[self.to.interpolation.upper()])
+            image = image.crop((crop.left, crop.top, crop.left + columns, crop.top + rows))
         pixels = np.atleast_3d(np.asarray(image, dtype=np.float32)).transpose(2, 0, 1)
         pixels = pixels.clip(0, 1) if image.mode == "F" else pixels / 255
         return pixels if len(pixels) in (1, channels) else with_channels(torch.from_numpy(pixels), channels).numpy()

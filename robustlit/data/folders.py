@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import torch
 
-from robustlit.data.classes import composed, in_order, positions_of
+from robustlit.data.classes import composed, find_names, in_order, positions_of
 from robustlit.data.decoding import FileReader, is_image, survey
 from robustlit.data.geometry import Preprocessing
 from robustlit.data.imageset import ImageSet, Splits
@@ -21,6 +21,7 @@ from robustlit.errors import InputError
 _UNDECODABLE = (".heic", ".heif", ".jxl", ".jp2", ".dcm", ".svg", ".dng", ".cr2", ".nef", ".arw")
 _FROM_CIFAR = re.compile(r"(^|/)cifar-?10-(train|test)-\d+\.\w+$")
 _FROM_IMAGENET = re.compile(r"(^|/)n\d{8}_\d+\.\w+$")
+_GTSRB_SHOT, _GTSRB_TRACK = re.compile(r"(^|/)(\d{5}_){1,2}00000\.(ppm|png)$"), 30
 _SEVERITY_FOLDER = re.compile(r"(^|/)[1-5]/n\d{8}/")
 
 
@@ -41,6 +42,7 @@ def open_folders(store: Store, names: list[str]) -> Splits:
         raise InputError(f"{store.path} holds one test set for each severity: give it as corruptions.source")
     prefixes = _find_splits(store, images)
     entries = {split: _entries(images, prefix) for split, prefix in prefixes.items()}
+    _check_classes(store, entries, names)
     classes = {entry.label for listed in entries.values() for entry in listed}
     # An empty folder still takes its place among the classes, as it does in the model's outputs.
     folders, other_files = [name for name in names if name.endswith("/")], list(filter(_is_other_file, names))
@@ -69,14 +71,34 @@ def file_set(
     labels, order = labels.sort(stable=True)
     names = tuple(entries[row].file for row in order.tolist())
     reader = FileReader(store, names, survey(store, names), Preprocessing(), imagenet=are_wnids(classes))
-    origin = {"name": store.path.stem, "path": str(store.path), "split": split, "notes": list(notes)}
+    origin: dict[str, object] = {"name": store.path.stem, "path": str(store.path), "split": split, "notes": list(notes)}
+    if reader.imagenet and re.fullmatch("[1-5]", store.path.name):  # one severity of ImageNet-C
+        origin["pixel_for_pixel"] = True
+    if _GTSRB_SHOT.search(names[0]):
+        origin["block"] = _GTSRB_TRACK
     images = ImageSet(reader, labels, torch.arange(len(names)), classes, reader.survey.shape, reader.digest, origin)
     return fit(images, Preprocessing(images.shape))
 
 
+def _check_classes(store: Store, entries: dict[str, list[Entry]], names: list[str]) -> None:
+    """Refuse folders that would pass for classes and are not."""
+    classes = {split: {composed(entry.label) for entry in listed} for split, listed in entries.items()}
+    table = next((name for name in names if name.lower().endswith((".csv", ".tsv"))), None)
+    if table and len(set().union(*classes.values())) == 1:
+        raise InputError(f"{store.path} has no class folders; if {table} holds the labels, give that file as the path")
+    trained = sorted(classes.get("train", ()))
+    for split, own in classes.items():
+        new = sorted(own.difference(trained)) if trained else []
+        for name, at in zip(new, find_names(new, trained), strict=True):
+            if at >= 0 and trained[at] not in own:
+                raise InputError(f"{store.path}: the class {trained[at]!r} is spelled {name!r} in the {split} split")
+        if len(new) == len(own):
+            raise InputError(f"{store.path}: the {split} split ({new[0]!r}, ...) shares no class with the train split")
+
+
 def _find_splits(store: Store, images: list[str]) -> dict[str, str]:
     """The folder that holds each split's class folders."""
-    prefix = _unwrapped(images, "")
+    prefix = _unwrapped(images, "", lambda folder: not split_named(folder))
     holds_classes: dict[str, bool] = defaultdict(bool)
     for file, folder in _entries(images, prefix):
         holds_classes[folder] |= file.count("/") > prefix.count("/") + 1
@@ -90,19 +112,24 @@ def _find_splits(store: Store, images: list[str]) -> dict[str, str]:
         raise InputError(f"{store.path} has two folders for one split, among {', '.join(sorted(holds_classes))}")
     if len(found) == 1 and sum(holds_classes.values()) > 2:  # classes with subfolders, one of them called "train"
         return {"all": prefix}
-    return {split: _unwrapped(images, f"{prefix}{folder}/") for split, folder in found}
+    return {split: _unwrapped(images, f"{prefix}{folder}/", _is_wrapper_in_split) for split, folder in found}
 
 
-def _unwrapped(images: list[str], prefix: str) -> str:
-    """Go down through each folder that stands alone and holds only further folders, as archives often have."""
+def _unwrapped(images: list[str], prefix: str, may_wrap: Callable[[str], bool]) -> str:
+    """Go down through each folder that stands alone and holds further folders, as archives often have."""
     while True:
         inside = _entries(images, prefix)
         folders = {entry.label for entry in inside}
-        if len(folders) != 1 or split_named(folder := folders.pop()):
+        if len(folders) != 1 or not may_wrap(folder := folders.pop()):
             return prefix
         if all(entry.file.count("/") == prefix.count("/") + 1 for entry in inside):
             return prefix
         prefix += f"{folder}/"
+
+
+def _is_wrapper_in_split(folder: str) -> bool:
+    """Any other lone folder is a class, in a split that lacks the rest."""
+    return bool(split_named(folder)) or folder.lower() in ("images", "data")
 
 
 def _entries(names: Iterable[str], prefix: str) -> list[Entry]:

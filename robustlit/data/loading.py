@@ -12,8 +12,6 @@ from robustlit.data.splits import divide, plan_holdout, split_off
 from robustlit.errors import InputError
 from robustlit.settings.data import DataSettings, HeldOut, SourceSettings
 
-_GTSRB_TRACK = 30
-
 
 class TrainingSets(NamedTuple):
     train: ImageSet
@@ -26,7 +24,8 @@ def pin_splits(data: DataSettings, *, seed: int) -> DataSettings:
     splits = open_source(data)
     record = None
     if _test_split(splits) is None:
-        record = plan_holdout(_whole(splits), data.holdout, seed=seed, block=data.block)
+        whole = _whole(splits)
+        record = plan_holdout(whole, data.holdout, seed=seed, block=data.block or whole.origin.get("block"))
     return data.model_copy(update={"split_seed": seed, "held_out": record})
 
 
@@ -48,10 +47,8 @@ def load_training_sets(data: DataSettings, *, seed: int) -> TrainingSets:
     train = fit(train, _sized(data, train))
     if tested == "test" and "validation" in splits:
         return TrainingSets(train, fit(splits["validation"](), Preprocessing(train.shape)))
-    block = data.block or (_GTSRB_TRACK if data.name == "gtsrb" else None)
-    rest, held = split_off(
-        train, data.validation, seed=seed if data.split_seed is None else data.split_seed, block=block
-    )
+    seed = seed if data.split_seed is None else data.split_seed
+    rest, held = split_off(train, data.validation, seed=seed, block=data.block or train.origin.get("block"))
     if data.validation and not len(held):
         raise InputError(f"{train.title} has too few images in each class to hold some out for validation")
     return TrainingSets(rest, held.with_origin(split="validation"))
@@ -73,12 +70,12 @@ def load_test_set(
 
 def open_test_split(source: SourceSettings, held_out: HeldOut | None) -> ImageSet:
     splits = open_source(source)
-    if split := _test_split(splits):
-        images = splits[split]()
-    else:
-        images = _whole(splits)
-        parts = held_out and divide(images, held_out)
-        images = parts.held if parts else images.noting("the set has no test split, so all of its images are used")
+    split = _test_split(splits)
+    images = splits[split]() if split else _whole(splits)
+    if parts := held_out and divide(images, held_out):
+        images = parts.held
+    elif not split:
+        images = images.noting("the set has no test split, so all of its images are used")
     # Shifts read the record from here, lest one of them be the training folder again.
     images = images.with_origin(held_out=held_out.model_dump(mode="json")) if held_out else images
     return apply_mask(images, source.mask)

@@ -10,6 +10,7 @@ from robustlit.data.classes import match_classes
 from robustlit.data.decoding import FileReader
 from robustlit.data.geometry import Preprocessing, fit_tensor
 from robustlit.data.imageset import ImageSet
+from robustlit.errors import InputError
 
 AS_IT_IS = Preprocessing()
 _SIZE_NOTE, _CHANNEL_NOTE = "images of ", "the channels "
@@ -40,12 +41,22 @@ def match_to_model(
     return fit(match_classes(images, classes, by_position=by_position), preprocessing)
 
 
+def check_published_size(title: str, size: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if size != wanted:
+        raise InputError(
+            f"{title} has {size[0]}x{size[1]} images but the model takes {wanted[0]}x{wanted[1]}; "
+            "resizing would change what is measured, so generate them at the model's size instead"
+        )
+
+
 def fit(images: ImageSet, to: Preprocessing) -> ImageSet:
     """Resize and centre-crop, unless all the images have the model's size already: those pass pixel for pixel."""
     if to.shape is None:
         return images
     channels, rows, columns = to.shape
     to = to._replace(shape=(channels, rows, columns))
+    if images.origin.get("pixel_for_pixel"):
+        check_published_size(images.title, images.shape[1:], (rows, columns))
     reader: FileReader | _Fitted
     if isinstance(images.read, FileReader):
         # Files are resampled once, from their own pixels, so an earlier fit and its notes no longer apply.

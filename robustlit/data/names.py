@@ -9,7 +9,7 @@ ASSETS = Path(__file__).parent / "assets"
 SPLIT_WORDS = {
     "train": ("train", "training"),
     "validation": ("val", "valid", "validation", "dev"),
-    "test": ("test", "testing"),
+    "test": ("test", "testing", "eval"),
 }
 CIFAR10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 FASHION_MNIST = (
@@ -40,5 +40,5 @@ def are_wnids(names: tuple[str, ...]) -> bool:
 
 def split_named(word: str) -> str | None:
     """The split that a folder or a cell stands for, as in ``Test``, ``val``, ``seg_train`` or ``training_set``."""
-    parts = re.split(r"[\s_-]+", word.lower())
-    return next((split for split, words in SPLIT_WORDS.items() if len(parts) <= 2 and set(parts) & set(words)), None)
+    bare = re.sub(r"set|data|images?|imgs?|split|seg|[\s_-]", "", word.lower())
+    return next((split for split, words in SPLIT_WORDS.items() if bare in words), None)

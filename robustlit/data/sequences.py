@@ -14,13 +14,13 @@ from robustlit.data.classes import match_classes, positions_of
 from robustlit.data.corrupted import (
     DEFAULT_ROOT,
     by_name,
-    check_published_size,
     find_folders,
     published_folder,
     subfolders,
 )
-from robustlit.data.geometry import with_channels
+from robustlit.data.geometry import Shape, with_channels
 from robustlit.data.imageset import ImageSet
+from robustlit.data.matching import check_published_size
 from robustlit.data.stores import Folder
 from robustlit.errors import InputError
 from robustlit.settings.data import PERTURBED_SETS
@@ -32,7 +32,7 @@ MAX_FRAMES = 256
 class _VideoReader:
     folder: Folder
     names: tuple[str, ...]
-    clean: ImageSet
+    shape: Shape
 
     def __call__(self, indices: Tensor) -> Tensor:
         """The first frames."""
@@ -46,7 +46,7 @@ class _VideoReader:
         try:
             promised = int(video.get(cv2.CAP_PROP_FRAME_COUNT))
             while len(frames) <= MAX_FRAMES and (frame := video.read()[1]) is not None:
-                check_published_size(str(path), frame.shape[:2], self.clean)
+                check_published_size(str(path), frame.shape[:2], self.shape[1:])
                 frames.append(cv2.cvtColor(frame, cv2.COLOR_BGR2RGB))
         finally:
             video.release()
@@ -55,11 +55,11 @@ class _VideoReader:
         if len(frames) < max(promised, 2):
             raise InputError(f"cannot read {path}: only {len(frames)} of its frames could be decoded")
         pixels = torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2).contiguous()
-        return with_channels(pixels / 255, self.clean.shape[0])
+        return with_channels(pixels / 255, self.shape[0])
 
     def digest(self) -> str:
         stamps = [(name, self.folder.stamp(name)) for name in self.names]
-        return sha256(repr((self.clean.shape, stamps)).encode()).hexdigest()
+        return sha256(repr((self.shape, stamps)).encode()).hexdigest()
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +98,7 @@ def load_perturbations(
     sets, listings = {}, dict[tuple[str, ...], tuple[str, ...]]()
     for name, place in found.items():
         files = tuple(file for file in Folder(place).names() if file.endswith(".mp4") and "/" in file)
-        reader = _VideoReader(Folder(place), listings.setdefault(files, files), clean)
+        reader = _VideoReader(Folder(place), listings.setdefault(files, files), clean.shape)
         labels, classes = positions_of([file.partition("/")[0] for file in files], None, str(place))
         origin = {"name": "imagenet_p", "path": str(place), "split": "test"}
         stills = ImageSet(reader, labels, torch.arange(len(files)), classes, clean.shape, reader.digest, origin)

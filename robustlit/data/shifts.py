@@ -1,7 +1,7 @@
 """Shifted test sets: another source, an albumentations pipeline, other class frequencies, or all three."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from importlib.metadata import version
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from robustlit.data.augment import Augmentation
 from robustlit.data.classes import find_names
-from robustlit.data.geometry import Preprocessing, fit_tensor
+from robustlit.data.geometry import Preprocessing
 from robustlit.data.imageset import ImageSet
 from robustlit.data.loading import open_test_split
 from robustlit.data.matching import AS_IT_IS, match_to_model
@@ -23,16 +23,13 @@ from robustlit.settings.data import HeldOut, ShiftSettings
 @dataclass(frozen=True, eq=False)
 class _Augmented:
     source: ImageSet
-    augmentation: Callable[[Tensor, list[int]], Tensor]
+    augmentation: Augmentation
     recipe: str
     seed: int
 
     def __call__(self, indices: Tensor) -> Tensor:
         seeds = [derive_seed(self.seed, "shift", index) for index in indices.tolist()]
-        # One by one, because a pipeline may give each image another size.
-        images = zip(self.source.read(indices).split(1), seeds, strict=True)
-        to = Preprocessing(self.source.shape)
-        return torch.cat([fit_tensor(self.augmentation(image, [seed]), to) for image, seed in images])
+        return self.augmentation(self.source.read(indices), seeds)
 
     def digest(self) -> str:
         state = (self.source.digest(), self.recipe, self.seed, version("albumentations"))

@@ -14,7 +14,7 @@ from robustlit.data.imageset import ImageSet, Splits
 from robustlit.data.names import CIFAR10
 from robustlit.data.npz import array_splits, map_npy, open_npz
 from robustlit.data.stores import Archive, Folder, reading
-from robustlit.data.table import open_table
+from robustlit.data.table import lists_images, open_table
 from robustlit.errors import InputError, nearest
 from robustlit.settings.data import KNOWN_SETS, SourceSettings
 
@@ -64,7 +64,7 @@ def open_path(path: Path) -> Splits:
 
 def _open_folder(path: Path) -> Splits:
     for table in _TABLES_IN_FOLDERS:
-        if (path / table).is_file():
+        if lists_images(path / table):
             return open_table(path / table)
     names = Folder(path).names()
     if not any(map(is_image, names)) and (arrays := [name for name in names if name.endswith(".npy")]):

@@ -5,6 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from decimal import Decimal
 from functools import cached_property, partial
 from io import StringIO
 from itertools import islice
@@ -14,7 +15,7 @@ from typing import NamedTuple
 from charset_normalizer import from_bytes
 
 from robustlit.data.classes import composed, in_order
-from robustlit.data.decoding import is_image
+from robustlit.data.decoding import SUFFIXES, is_image
 from robustlit.data.folders import Entry, file_set
 from robustlit.data.imageset import ImageSet, Splits
 from robustlit.data.names import split_named
@@ -28,8 +29,8 @@ _FILE = ("path", "filepath", "imagepath", "imgpath", "file", "filename", "imagef
 _FILE_ID = ("imageid", "id", "name")
 _LABEL = ("label", "labels", "class", "classname", "category", "target", "classid", "labelid", "y")
 _SPLIT = ("split", "set", "subset", "partition")
-_MISSING = {"", "-", "n/a", "#n/a", "na", "nan", "null"}
-_WHOLE_NUMBER = re.compile(r"\+?([0-9]+)(?:[.,]0{1,2})?")
+_MISSING = re.compile(r"|-|\?|n/a|nan|null|-?inf(inity)?|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?\d{1,18}([.,]\d+)?([eE][-+]\d\d)?")
 
 
 class _Columns(NamedTuple):
@@ -70,7 +71,17 @@ def open_table(path: Path) -> Splits:
     return {split: partial(open_split, split) for split in entries}
 
 
-def _read_rows(path: Path) -> Iterator[_Row]:
+def lists_images(path: Path) -> bool:
+    """Whether this is a table of labelled images, and not one of class names or captions."""
+    try:
+        text = _read_text(path)
+        _find_layout(text, path)
+    except InputError:
+        return False
+    return any(suffix in text.lower() for suffix in SUFFIXES)
+
+
+def _read_text(path: Path) -> str:
     with reading(path), path.open("rb") as file:
         content = file.read(MAX_TABLE_BYTES + 1)
     if len(content) > MAX_TABLE_BYTES:
@@ -78,26 +89,31 @@ def _read_rows(path: Path) -> Iterator[_Row]:
     text = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
     if text is None:
         raise InputError(f"{path} is not text; save it as CSV in UTF-8")
-    delimiter, start, columns, header = _find_layout(str(text), path)
-    for line, cells in _cells(str(text), delimiter, path):
+    return str(text)
+
+
+def _read_rows(path: Path) -> Iterator[_Row]:
+    text = _read_text(path)
+    delimiter, start, columns, header = _find_layout(text, path)
+    for line, cells in _cells(text, delimiter, path):
         if line < start or not any(cells) or cells == header or (cells[0].startswith("#") and not _names_image(cells)):
             continue
-        if any(cells[len(header) :]) and header:
-            raise InputError(f"{path}, line {line} has more cells than the header; quote any that hold {delimiter!r}")
+        if any(cells[len(header) or max(columns.file, columns.label) + 1 :]):
+            raise InputError(f"{path}, line {line} has too many cells; quote any text that holds {delimiter!r}")
         file_name, label, split = ("" if at is None or at >= len(cells) else cells[at] for at in columns)
-        if not file_name or label.lower() in _MISSING:
+        if not file_name or _MISSING.fullmatch(label):
             lacking = f"{file_name} has no label" if file_name else "no file is named"
             raise InputError(f"{path}, line {line}: {lacking}; fill it in or remove the row")
         if not (part := "all" if columns.split is None else split_named(split)):
             raise InputError(f"{path}, line {line}: the split {split!r} is not train, validation or test")
-        yield _Row(line, file_name, composed(label), part)
+        yield _Row(line, file_name, " ".join(composed(label).split()), part)
 
 
 def _cells(text: str, delimiter: str, path: Path) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
-            yield reader.line_num, [cell.strip().strip("\ufeff\u200b\x1a") for cell in cells]
+            yield reader.line_num, [cell.strip().strip("\ufeff\u200b\x1a\0") for cell in cells]
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num} is not valid CSV: {error}") from None
 
@@ -117,11 +133,10 @@ def _find_layout(text: str, path: Path) -> tuple[str, int, _Columns, list[str]]:
                     raise InputError(f"{path}, line {line} has two columns called {cells[label]!r}")
                 return delimiter, line + 1, _Columns(file, label, _column(headings, _SPLIT)), cells
     for delimiter, head in heads.items():
-        for line, cells in head:
-            filled = [at for at, cell in enumerate(cells) if cell]
-            if len(filled) == 2 and _names_image(cells):
-                file, label = filled if is_image(cells[filled[0]]) else filled[::-1]
-                return delimiter, line, _Columns(file, label, None), []
+        line, cells = next((row for row in head if _names_image(row[1])), (0, []))
+        if len(filled := [at for at, cell in enumerate(cells) if cell]) == 2:
+            file, label = filled if is_image(cells[filled[0]]) else filled[::-1]
+            return delimiter, line, _Columns(file, label, None), []
     raise InputError(f"{path} needs a header that names the columns 'file' and 'label' (and optionally 'split')")
 
 
@@ -134,17 +149,32 @@ def _names_image(cells: list[str]) -> bool:
 
 
 def _with_plain_labels(rows: list[_Row], path: Path) -> list[_Row]:
-    """Undo ``3.0`` for 3, and refuse two spellings of what may be one class."""
-    rows = [row._replace(label=whole[1]) if (whole := _WHOLE_NUMBER.fullmatch(row.label)) else row for row in rows]
+    """Undo a spreadsheet's ``3.0`` for 3, and refuse slips that would pass for classes of their own."""
+    words = [row for row in rows if not _NUMBER.fullmatch(row.label)]
+    if len(words) == 1 and len(rows) > 2:
+        raise InputError(f"{path}, line {words[0].line}: {words[0].label!r} is the only label that is not a number")
+    if not words:
+        rows = [row._replace(label=_whole_number(row, path)) for row in rows]
+    if len({row.label for row in rows}) > 1 and all(split_named(row.label) for row in rows):
+        raise InputError(f"{path} gives each image's split, but no label")
     spelled: dict[str, _Row] = {}
     for row in rows:
-        if re.fullmatch(r"-[0-9]+", row.label):
-            raise InputError(f"{path}, line {row.line}: label {row.label} is out of range; labels start at 0")
         # "a" and "A" are different classes of letters.
-        first = spelled.setdefault((row.label.casefold() if len(row.label) > 1 else row.label).lstrip("0"), row)
-        if first.label != row.label:
+        key = row.label if len(row.label) == 1 else row.label.casefold().rstrip(".")
+        if (first := spelled.setdefault(key.lstrip("0"), row)).label != row.label:
             raise InputError(f"{path}, line {row.line}: {row.label!r} is spelled {first.label!r} on line {first.line}")
     return rows
+
+
+def _whole_number(row: _Row, path: Path) -> str:
+    if row.label.isascii() and row.label.isdigit():
+        return row.label
+    if re.fullmatch(r"[1-9]\d*[.,]000", row.label):
+        raise InputError(f"{path}, line {row.line}: the label {row.label} may or may not be in thousands; write digits")
+    value = Decimal(row.label.replace(",", "."))
+    if value < 0 or value != int(value):
+        raise InputError(f"{path}, line {row.line}: label {row.label} is out of range; labels are whole numbers from 0")
+    return str(int(value))
 
 
 class _FileFinder:
