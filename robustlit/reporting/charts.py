@@ -26,7 +26,7 @@ _SEGMENTS = {
     PROVED: "proved",
     UNDECIDED: "neither proved nor broken",
     BROKEN: "broken by attack",
-    UNKNOWN: "correct, not attacked",
+    UNKNOWN: "correct, with no proof",
     WRONG: "wrong",
 }
 _LINES = ("#0f766e", "#d9822b", "#4f5fc4", "#c2415d", "#7a8a2e", "#2b9bd0", "#8a5a44", "#64748b")
@@ -152,8 +152,8 @@ def _draw_panels(panels: Panels, axis: str, steps: bool, canvas: Canvas) -> None
         axes.set(title=_short(title), xlabel=axis)
         axes.set_ylim(bottom=0)
         axes.grid(axis="y")
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=not steps))
-        axes.yaxis.set_major_locator(MaxNLocator(5))
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=not steps))
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     canvas.legend(list(handles.values()), list(map(_short, handles)), loc="outside lower center", ncols=4)
 

@@ -92,7 +92,7 @@ def statement(claim: Claim) -> str:
 
 def set_of(claim: Claim) -> str:
     """The part of the claim's key that names its set."""
-    return claim.metric.rpartition("/")[0].partition("/group/")[0].removesuffix("/confusion")
+    return claim.metric.rpartition("/")[0].partition("/group/")[0].partition("/confusion")[0]
 
 
 def scenario_of(claim: Claim) -> str:
@@ -100,9 +100,14 @@ def scenario_of(claim: Claim) -> str:
     return claim.metric.partition("/group/")[2].partition("/")[0]
 
 
+def is_about(report: Report, claim: Claim) -> bool:
+    """Whether the report is on the claim's data."""
+    return _mismatch(claim, wording.data_names(report)) is None
+
+
 def bracket(report: Report, claim: Claim) -> Bracket:
     """Empty where the report is about other data."""
-    if _mismatch(claim, wording.data_names(report)):
+    if not is_about(report, claim):
         return Bracket([], [], tested=False)
 
     def evidence(key: str, description: str) -> list[Evidence]:

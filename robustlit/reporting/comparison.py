@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from robustlit.evaluation.report import Report
 from robustlit.reporting import tables, wording
 from robustlit.reporting.findings import Finding, cautions
-from robustlit.reporting.leaderboard import fingerprint, leaderboards
+from robustlit.reporting.leaderboard import baseline_errors, fingerprint, leaderboards
 from robustlit.reporting.table import Cell, Table
 from robustlit.reporting.tables import Row
 
@@ -120,6 +120,8 @@ class Comparison:
                 measured = [report for report in cohort.values() if f"{name}/accuracy" in report.metrics]
                 if len({fingerprint(report, name) for report in measured}) > 1:
                     found.append(f"The images of {name} differ among {', '.join(cohort)}: do not compare those rows.")
+            if len({baseline_errors(report) for report in cohort.values() if "corruptions/mce" in report.metrics}) > 1:
+                found.append(f"The baselines differ among {', '.join(cohort)}: compare mean errors, and not mCE.")
         return found + [f"{run}: {caution}" for run, report in self.runs.items() for caution in cautions(report)]
 
     def findings(self) -> list[Finding]:
@@ -141,9 +143,8 @@ class Comparison:
                 apart = best.interval and next_best.interval and best.interval[0] > next_best.interval[1]
                 detail = f"{second} has {wording.show(key, next_best.value)}."
                 detail += "" if apart else " Their intervals overlap, so the order may be chance."
-                if measure == "attacked_accuracy" and cohort[first].attack != cohort[second].attack:
-                    suites = {wording.attack_name(cohort[run]) for run in (first, second)}
-                    detail += " They faced different attacks." * (len(suites) > 1)
+                suites = {wording.attack_name(cohort[run]) for run in (first, second)}
+                detail += " They faced different attacks." * (measure == "attacked_accuracy" and len(suites) > 1)
                 where = f" in setting {number}" * (len(self.cohorts) > 1)
                 verb = "shares" if best.value == next_best.value else "has"
                 found.append(

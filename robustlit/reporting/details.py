@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from robustlit.evaluation.report import GroupDetails, PairRisk, Report
+from robustlit.evaluation.report import GroupDetails, PairRisk, Picture, Report
 from robustlit.reporting import wording
 from robustlit.reporting.findings import weakest_pairs
 from robustlit.reporting.table import Cell, Table
@@ -12,6 +12,7 @@ from robustlit.reporting.tables import Row, end_names
 
 MAX_CLASSES = 16
 MAX_PAIRS = 8
+GALLERY_ROW = 10
 MAX_SOURCES, MAX_TARGETS = 60, 16
 
 
@@ -90,12 +91,22 @@ def class_map(report: Report) -> HeatMap | None:
     return HeatMap("Accuracy by class", "", labels, rows, note) if rows else None
 
 
+def gallery(report: Report, kind: str, scenario: str | None = None) -> list[Picture]:
+    """Those of the clean and shifted sets, then different images from a spread of the corrupted ones."""
+    pictures = [picture for picture in report.pictures if (picture.kind, picture.scenario) == (kind, scenario)]
+    corrupted_sets = set(wording.corrupted_sets(report))
+    corrupted = list({picture.index: picture for picture in pictures if picture.set in corrupted_sets}.values())
+    others = [picture for picture in pictures if picture.set not in corrupted_sets]
+    return others[: 3 * GALLERY_ROW] + corrupted[:: len(corrupted) // GALLERY_ROW or 1][:GALLERY_ROW]
+
+
 def confused_pairs(report: Report, name: str) -> Table:
     pairs = sorted(report.sets[name].confused_pairs if name in report.sets else (), key=lambda pair: -pair.count)
     rows: list[Row] = [
         [pair.label, pair.prediction, Cell.count(pair.count), Cell.count(pair.certified)] for pair in pairs[:MAX_PAIRS]
     ]
-    return Table.of(wording.set_label(report, name), ["Label", "Taken for", "Images", "Certified"], rows)
+    note = "Summed over the corrupted sets." * (name == "corruptions")
+    return Table.of(wording.set_label(report, name), ["Label", "Taken for", "Images", "Certified"], rows, note)
 
 
 def risk_matrix(report: Report, group: GroupDetails) -> HeatMap | None:

@@ -24,7 +24,6 @@ def findings(report: Report) -> list[Finding]:
         *_corruptions(report),
         *_shifts(report),
         *_groups(report),
-        *_claims(report),
     ]
 
 
@@ -54,6 +53,10 @@ def _shown(report: Report, key: str) -> str | None:
     return wording.show(key, report.metrics[key].value) if key in report.metrics else None
 
 
+def _between(certified: str, attacked: str) -> str:
+    return attacked if certified == attacked else f"between {certified} and {attacked}"
+
+
 def _accuracy(report: Report) -> Iterator[Finding]:
     if (figure := report.metrics.get("clean/accuracy")) and "clean" in report.sets:
         size = report.sets["clean"].size
@@ -71,9 +74,8 @@ def _robustness(report: Report) -> Iterator[Finding]:
     certified, attacked = _shown(report, "clean/certified_accuracy"), _shown(report, "clean/attacked_accuracy")
     ball, suite = wording.ball(report.threat), report.attack.suite if report.attack else None
     if certified and attacked and not wording.two_radii(report):
-        figure = attacked if certified == attacked else f"between {certified} and {attacked}"
         yield Finding(
-            f"Against an attacker its accuracy is {figure}.",
+            f"Against an attacker its accuracy is {_between(certified, attacked)}.",
             f"Within {ball}, {certified} of images are proved to stay correct, "
             f"and {attacked} survived the {suite} attack.",
         )
@@ -135,25 +137,20 @@ def _groups(report: Report) -> Iterator[Finding]:
     for scenario in wording.scenarios(report):
         prefix = f"clean/group/{scenario}"
         certified, attacked = _shown(report, f"{prefix}/certified"), _shown(report, f"{prefix}/attacked")
-        parts, radii = [], ["", ""]
+        if not (certified or attacked):
+            continue
+        radii = ["", ""]
         if report.threat and (attack_ball := wording.attack_ball(report)) and wording.two_radii(report):
             radii = [f" at radius {wording.radius(threat)}" for threat in (report.threat, attack_ball)]
-        if certified:
-            parts.append(f"provably loses {certified} of trials{radii[0]}")
-        if attacked:
-            parts.append(f"lost {attacked}{'' if certified else ' of trials'} when attacking{radii[1]}")
+        if certified and attacked and not any(radii):
+            loses = f"loses {_between(certified, attacked)} of trials"
+        else:
+            proof, attack = f"provably loses {certified} of trials{radii[0]}", f"lost {attacked} of trials{radii[1]}"
+            loses = " and ".join([proof] * bool(certified) + [attack] * bool(attacked))
         sentences = []
         if recognised := _shown(report, f"{prefix}/target_accuracy"):
             sentences.append(f"Accuracy on the target classes is {recognised}.")
         group = report.sets["clean"].groups.get(scenario)
         if group and (pairs := weakest_pairs(group)) and (pair := pairs[0]).reached:
             sentences.append(f'The weakest pair is "{pair.source}" as "{pair.target}" ({pair.reached} of {pair.n}).')
-        if parts:
-            yield Finding(f"In the {scenario} scenario the attacker {' and '.join(parts)}.", " ".join(sentences))
-
-
-def _claims(report: Report) -> Iterator[Finding]:
-    statuses = [verdict.status for verdict in report.claims]
-    order = ("refuted", "untested", "unrefuted", "proved")
-    if counts := [f"{statuses.count(status)} {status}" for status in order if status in statuses]:
-        yield Finding(f"Claims: {', '.join(counts)}.")
+        yield Finding(f"In the {scenario} scenario the attacker {loses}.", " ".join(sentences))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from robustlit.evaluation.report import Report
 from robustlit.reporting import wording
-from robustlit.reporting.claims import Evidence, bracket, claimed, judge_claims, scenario_of, set_of
+from robustlit.reporting.claims import Evidence, bracket, claimed, is_about, judge_claims, scenario_of, set_of
 from robustlit.reporting.table import Cell, Table
 from robustlit.reporting.tables import Row
 from robustlit.settings.claims import Claim
@@ -18,12 +18,14 @@ _PRECEDENCE = ("refuted", "proved", "unrefuted", "untested")
 class Analysis(NamedTuple):
     run: str
     evidence: Evidence
+    ranks: bool = True
+    """False for a ceiling from a smaller ball, or none: a model must not rank high for not being attacked."""
 
 
 class Entry(NamedTuple):
     run: str
     claim: Claim
-    status: str
+    verdict: Cell
     floor: Analysis | None
     ceiling: Analysis | None
 
@@ -49,13 +51,21 @@ def leaderboards(runs: Mapping[str, Report]) -> list[Table]:
     for run, report in runs.items():
         for verdict in report.claims:
             claim = Claim.model_validate(verdict.claim)
+            if is_about(report, claim):
+                # From here the fingerprint identifies the data, whatever another run calls it.
+                claim = claim.model_copy(update={"data": None})
             question = _question(report, claim)
             analyses = {
                 name: other
                 for name, other in runs.items()
                 if _classifier(other) == _classifier(report) and _question(other, claim) == question
             }
-            boards[question].setdefault((_classifier(report), claim.value), _entry(run, claim, analyses))
+            other_samples = {
+                name: other
+                for name, other in runs.items()
+                if _classifier(other) == _classifier(report) and _same_but_for_sample(report, other, claim)
+            }
+            boards[question].setdefault((_classifier(report), claim.value), _entry(run, claim, analyses, other_samples))
     tables = []
     for board in boards.values():
         entries = list(board.values())
@@ -69,31 +79,52 @@ def _classifier(report: Report) -> object:
 
 
 def _question(report: Report, claim: Claim) -> object:
+    return fingerprint(report, set_of(claim)), _terms(report, claim)
+
+
+def _terms(report: Report, claim: Claim) -> object:
     clean = report.sets.get("clean")
     group = clean.groups.get(scenario_of(claim)) if clean else None
     game = (group.need, frozenset((risk.source, risk.target) for risk in group.risks)) if group else None
-    baseline = report.corruptions.baseline if report.corruptions and claim.measure.endswith("ce") else None
-    about = None if claim.data in wording.data_names(report) else claim.data
-    return claim.metric, about, fingerprint(report, set_of(claim)), claim.threat, game, baseline
+    return claim.metric, claim.data, claim.threat, game, claim.measure.endswith("ce") and baseline_errors(report)
 
 
-def _entry(run: str, claim: Claim, analyses: Mapping[str, Report]) -> Entry:
-    statuses = [judge_claims(report, [claim])[0].status for report in analyses.values()]
+def baseline_errors(report: Report) -> tuple[float | None, ...]:
+    """What mCE was divided by. A baseline's name is not enough, since each run may train its own."""
+    errors = []
+    for name in sorted(report.corruptions.categories if report.corruptions else ()):
+        error, ratio = (report.metrics.get(f"corruptions/{name}/{measure}") for measure in ("error", "ce"))
+        errors.append(round(error.value / ratio.value, 5) if error and ratio and ratio.value else None)
+    return tuple(errors)
+
+
+def _same_but_for_sample(report: Report, other: Report, claim: Claim) -> bool:
+    first, second = (run.sets.get(set_of(claim)) for run in (report, other))
+    same_images = first and second and first.digest and first.digest == second.digest
+    return bool(same_images) and _terms(report, claim) == _terms(other, claim)
+
+
+def _entry(run: str, claim: Claim, analyses: Mapping[str, Report], other_samples: Mapping[str, Report]) -> Entry:
+    """Another sample of the same images can refute a claim, though its figures are not ranked."""
+    statuses = {name: judge_claims(report, [claim])[0].status for name, report in analyses.items()}
     brackets = {name: bracket(report, claim) for name, report in analyses.items()}
     floors = [Analysis(name, evidence) for name, found in brackets.items() for evidence in found.floors]
-    # Accuracy with no attack is a ceiling too, but a model must not rank high for never being attacked.
     ceilings = [
-        Analysis(name, evidence)
+        Analysis(name, evidence, found.tested)
         for name, found in brackets.items()
         for evidence in found.ceilings[:1]
-        if found.tested or judge_claims(analyses[name], [claim])[0].status == "refuted"
+        if found.tested or statuses[name] == "refuted"
     ]
 
     def merit(analysis: Analysis) -> float:
         return _merit(claim, analysis)
 
-    status = min(statuses, key=_PRECEDENCE.index)
-    return Entry(run, claim, status, max(floors, key=merit, default=None), min(ceilings, key=merit, default=None))
+    status = min(statuses.values(), key=_PRECEDENCE.index)
+    verdict = Cell(status, tone=status)
+    for name, report in other_samples.items() if status != "refuted" else ():
+        if judge_claims(report, [claim])[0].status == "refuted":
+            verdict = Cell("refuted", basis=f"by {name}", tone="refuted")
+    return Entry(run, claim, verdict, max(floors, key=merit, default=None), min(ceilings, key=merit, default=None))
 
 
 def _merit(claim: Claim, analysis: Analysis) -> float:
@@ -106,12 +137,13 @@ def _table(entries: list[Entry], report: Report) -> Table:
 
     def score(entry: Entry) -> float:
         analysis = entry.floor if by_proof else entry.ceiling
-        return _merit(claim, analysis) if analysis else float("-inf")
+        return _merit(claim, analysis) if analysis and analysis.ranks else float("-inf")
 
     def cells(analysis: Analysis | None) -> Row:
         if analysis is None:
             return [wording.ABSENT, ""]
-        return [Cell.of(analysis.evidence.key, analysis.evidence.figure), analysis.run]
+        source = analysis.run if analysis.ranks else f"{analysis.run}: {analysis.evidence.description}"
+        return [Cell.of(analysis.evidence.key, analysis.evidence.figure), source]
 
     scores = {score(entry) for entry in entries}
     rows: list[Row] = [
@@ -119,7 +151,7 @@ def _table(entries: list[Entry], report: Report) -> Table:
             Cell.count(None if score(entry) == float("-inf") else 1 + sum(other > score(entry) for other in scores)),
             entry.run,
             Cell(claimed(entry.claim), entry.claim.value),
-            Cell(entry.status, tone=entry.status),
+            entry.verdict,
             *cells(entry.floor if claim.bracketed else None),
             *cells(entry.ceiling),
         ]
@@ -128,6 +160,8 @@ def _table(entries: list[Entry], report: Report) -> Table:
     ceiling = "Best attack" if claim.bracketed else "Measured"
     name = set_of(claim)
     title = f"Claims on {claim.metric}{wording.qualifiers(report, name)}: {claim.data or wording.data_name(report)}"
-    title += f" [{fingerprint(report, name)[:8]}]" + (f", {wording.ball(claim.threat)}" if claim.threat else "")
-    note = f"Ranked by {'best proof' if by_proof else ceiling.lower()}, over all runs on the same model and images."
+    title += "" if claim.data else f" [{fingerprint(report, name)[:8]}]"
+    title += f", {wording.ball(claim.threat)}" if claim.threat else ""
+    basis = "best proof" if by_proof else "strongest attack" if claim.bracketed else "worst measurement"
+    note = f"Ranked by the {basis} among all runs on the same model and images."
     return Table.of(title, ["Rank", "Run", "Claimed", "Verdict", "Best proof", "from", ceiling, "from"], rows, note)

@@ -16,8 +16,8 @@ class Cell:
     value: float | None = None
     """The unrounded number, where the cell holds one."""
     interval: str = ""
-    n: str = ""
-    """The sample's size, where the row has no one size."""
+    basis: str = ""
+    """What the cell rests on, where its row does not say: the sample's size, or another run."""
     tone: str = ""
     """A claim's status, or ``danger`` for mistakes that carry a certificate."""
 
@@ -40,7 +40,7 @@ class Cell:
 
     @property
     def detail(self) -> str:
-        return ", ".join(filter(None, [self.interval, self.n]))
+        return ", ".join(filter(None, [self.interval, self.basis]))
 
 
 @dataclass(frozen=True)

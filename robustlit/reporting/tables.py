@@ -16,6 +16,7 @@ CELLS = {
 }
 FOUR_CELL_TITLES = {"confusion": "Correct and certified", "confusion_attacked": "Correct and certified, under attack"}
 GENERATED_NOTE = "Generated sets are made by robustlit: their figures are not leaderboard figures."
+POOLED_NOTE = "Figures for corruptions are means over the corrupted sets, with the images of one set as n."
 SAMPLE_NOTE = "Rows marked 'sample' use fewer images, because proofs and attacks are costly."
 
 Row = list[Cell | str]
@@ -58,7 +59,12 @@ def accuracy_table(report: Report, names: Sequence[str]) -> Table:
     rows = [row for name in names for row in accuracy_rows(report, name)]
     sampled = len(rows) > len(names)
     generated = any(wording.is_generated(report, name) for name in names)
-    notes = [radii_note(report), SAMPLE_NOTE * sampled, GENERATED_NOTE * generated]
+    notes = [
+        radii_note(report),
+        POOLED_NOTE * ("corruptions" in names),
+        SAMPLE_NOTE * sampled,
+        GENERATED_NOTE * generated,
+    ]
     title = (
         f"Accuracy at {wording.ball(report.threat)}" if report.threat and not wording.two_radii(report) else "Accuracy"
     )
@@ -85,8 +91,7 @@ def group_rows(report: Report, name: str, scenario: str) -> Iterator[Row]:
     """Set, certified, attacked, accuracy, accuracy on the targets."""
     prefix = f"{name}/group/{scenario}"
     if any(f"{prefix}/{end}" in report.metrics for end in ("certified", "attacked")):
-        accuracy = f"{name}/sample_accuracy" if f"{name}/sample_accuracy" in report.metrics else f"{name}/accuracy"
-        keys = [f"{prefix}/certified", f"{prefix}/attacked", accuracy, f"{prefix}/target_accuracy"]
+        keys = [f"{prefix}/certified", f"{prefix}/attacked", f"{name}/accuracy", f"{prefix}/target_accuracy"]
         yield [wording.set_label(report, name), *(Cell.of(key, report.metrics.get(key), with_n=True) for key in keys)]
 
 
@@ -99,6 +104,7 @@ def group_table(report: Report, names: Sequence[str], scenario: str) -> Table:
                 rows.append([label, game, *cells] if game == scenario else [label, game, *cells[:2], "", ""])
     columns = ["Set", "Game", *end_names(report), "Accuracy", "Target accuracy"]
     note = "The share of trials that the attacker loses. It means little unless the target classes are recognised."
+    note += f" {radii_note(report)}" * wording.two_radii(report)
     return Table.of(f"Group robustness: {scenario}", columns, rows, note)
 
 

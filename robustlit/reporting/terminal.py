@@ -64,7 +64,7 @@ def print_table(table: Table, console: Console, *, intervals: bool = False) -> N
 
 
 def _cell(console: Console, cell: Cell, *, intervals: bool) -> Text:
-    small_print = [_text(console, line, "dim") for line in (cell.interval * intervals, cell.n) if line]
+    small_print = [_text(console, line, "dim") for line in (cell.interval * intervals, cell.basis) if line]
     return Text("\n").join([_text(console, cell.text, _STYLES.get(cell.tone, "")), *small_print])
 
 

@@ -107,7 +107,7 @@ class Tracker:
         earlier = sorted(self.out.glob("wandb/*run-*/run-*.wandb"), key=lambda file: file.stat().st_mtime)
         ids = [file.stem.removeprefix("run-") for file in earlier]
         offline_ids = [name for name, file in zip(ids, earlier, strict=True) if file.parent.name.startswith("offline")]
-        wanted = self.settings.id or os.environ.get("WANDB_RUN_ID") or (ids[0] if resume and ids else None)
+        wanted = self.settings.id or os.environ.get("WANDB_RUN_ID") or (ids[-1] if resume and ids else None)
         continues = wanted is not None and (self.job == "evaluate" or wanted in ids)
         if online:
             try:
@@ -126,7 +126,7 @@ class Tracker:
         import wandb
 
         settings, config = self.settings, self.config
-        attached = wanted is not None and not sibling and self.job == "evaluate"
+        attached = settings.id is not None and not sibling and self.job == "evaluate"
         if sibling:
             config = config | {"attached_to": wanted}
         return wandb.init(
@@ -135,7 +135,7 @@ class Tracker:
             dir=self.out,
             mode=mode,
             id=uuid4().hex[:8] if sibling else wanted,
-            resume="allow" if mode == "online" else None,
+            resume=None if mode == "offline" else "must" if attached else "allow",
             # The training run keeps its own name, job type and config.
             name=settings.name or (None if attached else self.out.resolve().name),
             job_type=None if attached else self.job,
@@ -144,7 +144,7 @@ class Tracker:
             tags=settings.tags or None,
             reinit="create_new",
             settings=wandb.Settings(
-                init_timeout=settings.timeout, finish_timeout=settings.timeout, console="off", quiet=True
+                init_timeout=settings.timeout, finish_timeout=settings.upload_timeout, console="off", quiet=True
             ),
         )
 

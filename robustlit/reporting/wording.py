@@ -3,7 +3,7 @@
 import math
 import re
 
-from robustlit.evaluation.report import Figure, Report
+from robustlit.evaluation.report import CorruptionDetails, Figure, PerturbationDetails, Report
 from robustlit.threat import Threat
 
 ABSENT = "-"
@@ -32,7 +32,7 @@ def show(key: str, value: float) -> str:
     if measure in _SCORES:
         return f"{value * 100:.1f}"
     if measure in _POINTS:
-        return f"{value * 100:+.1f} pt" if value else "0.0 pt"
+        return f"{value * 100:z.1f} pt"
     if measure == "top5_distance":
         return f"{value:.2f}"
     return percent(value, down=measure in _PROVED)
@@ -68,15 +68,21 @@ def two_radii(report: Report) -> bool:
 
 
 def is_generated(report: Report, name: str) -> bool:
-    if name in report.sets:
-        return report.sets[name].generated
-    family = {"corruptions": report.corruptions, "perturbations": report.perturbations}.get(name.partition("/")[0])
+    if name in report.sets and report.sets[name].generated:
+        return True
+    family = _family(report, name)
     return family is not None and family.generated
+
+
+def _family(report: Report, name: str) -> CorruptionDetails | PerturbationDetails | None:
+    head = name.partition("/")[0]
+    return report.corruptions if head == "corruptions" else report.perturbations if head == "perturbations" else None
 
 
 def qualifiers(report: Report, name: str) -> str:
     """What must follow a set's name wherever it appears, such as " (generated, partial)"."""
-    partial = name == "corruptions" and report.corruptions is not None and report.corruptions.partial
+    family = _family(report, name)
+    partial = "/" not in name and family is not None and family.partial
     words = ["generated"] * is_generated(report, name) + ["partial"] * partial
     return f" ({', '.join(words)})" if words else ""
 
@@ -106,10 +112,10 @@ def corrupted_sets(report: Report) -> list[str]:
 
 
 def scenarios(report: Report, name: str = "clean") -> list[str]:
-    """The scenarios played on a set. The two ordinary ones count only where they are alone."""
+    """The scenarios played on a set. The two ordinary ones accompany any other, so they count only where there is none."""
     prefix = f"{name}/group/"
     played = list(dict.fromkeys(key[len(prefix) :].split("/")[0] for key in report.metrics if key.startswith(prefix)))
-    return [scenario for scenario in played if scenario not in ("targeted", "untargeted")] or played
+    return [scenario for scenario in played if scenario not in ("targeted", "untargeted")] or sorted(played)[:1]
 
 
 def certifier_name(report: Report) -> str:

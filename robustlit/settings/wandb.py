@@ -27,4 +27,6 @@ class WandbSettings(Schema):
     checkpoints: bool = False
     """Upload checkpoints as artifacts."""
     timeout: float = Field(20, gt=0)
-    """Seconds to wait for the server at the start, and for the last uploads at the end."""
+    """Seconds to wait for the server at the start, before going offline."""
+    upload_timeout: float = Field(120, gt=0)
+    """Seconds to wait for the last uploads at the end. What is left stays on disk for `wandb sync`."""

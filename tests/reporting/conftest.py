@@ -31,7 +31,7 @@ def png(seed):
     return base64.b64encode(file.getvalue()).decode()
 
 
-def small_report(metrics=None, *, data="digits", fingerprint="f00d", sha256="a" * 64, curve=(), **fields):
+def small_report(metrics=None, *, data="digits", fingerprint="f00d", digest="", sha256="a" * 64, curve=(), **fields):
     """Accuracy 95%, certified 80% and attacked 90% at L-infinity 0.1, unless told otherwise."""
     if metrics is None:
         metrics = {"accuracy": 0.95, "certified_accuracy": 0.8, "attacked_accuracy": 0.9}
@@ -39,7 +39,7 @@ def small_report(metrics=None, *, data="digits", fingerprint="f00d", sha256="a" 
         key if "/" in key else f"clean/{key}": value if isinstance(value, Figure) else share(value)
         for key, value in metrics.items()
     }
-    clean = {"kind": "clean", "origin": {"name": data}, "fingerprint": fingerprint, "size": 1000}
+    clean = {"kind": "clean", "origin": {"name": data}, "fingerprint": fingerprint, "size": 1000, "digest": digest}
     clean["curve"] = [{"radius": radius, "certified_accuracy": share(value)} for radius, value in curve]
     defaults = {
         "sets": {"clean": clean},
@@ -117,7 +117,7 @@ def full_report(*, classes=tuple("0123456789"), shift="handwriting", scenario="e
             metrics[f"corruptions/severity/{severity}/error"] = share(0.1 * severity)
         metrics[f"corruptions/{name}/error"] = metrics[f"corruptions/category/{category}/error"] = share(3 * harm)
         metrics[f"corruptions/{name}/ce"] = Figure(value=8 * harm, n=1000)
-    add("corruptions", None, 0.72, 75000, 7500)
+    add("corruptions", None, 0.72, 1000, 100)
     metrics["corruptions/mean_error"] = share(0.28)
     metrics["corruptions/mce"], metrics["corruptions/relative_mce"] = (
         Figure(value=0.767, n=1000),
