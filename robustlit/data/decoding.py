@@ -75,6 +75,7 @@ class FileReader:
     def _decode(self, name: str, shape: Shape) -> np.ndarray:
         channels, rows, columns = shape
         with _opened(self.store, name) as image:
+            image.load()
             if not self.imagenet:
                 ImageOps.exif_transpose(image, in_place=True)
             image = plain_image(image, flatten=not self.imagenet)
@@ -84,7 +85,7 @@ class FileReader:
         if (crop.width, crop.height, columns, rows) != (*image.size, *image.size):
             image = image.resize((crop.width, crop.height), Image.Resampling[self.to.interpolation.upper()])
             image = image.crop((crop.left, crop.top, crop.left + columns, crop.top + rows))
-        pixels = np.atleast_3d(np.asarray(image, dtype=np.float32)).transpose(2, 0, 1)
+        pixels: np.ndarray = np.atleast_3d(np.asarray(image, dtype=np.float32)).transpose(2, 0, 1)
         pixels = pixels.clip(0, 1) if image.mode == "F" else pixels / 255
         return pixels if len(pixels) in (1, channels) else with_channels(torch.from_numpy(pixels), channels).numpy()
 
@@ -110,17 +111,17 @@ def survey(store: Store, names: tuple[str, ...], *, most: int = _SURVEYED) -> Su
 
 @contextmanager
 def _opened(store: Store, name: str) -> Iterator[Image.Image]:
-    path = store.path / name
-    too_large = InputError(f"{path} is larger than the limit of {MAX_PIXELS // 10**6} megapixels")
+    path = f"{store.path}/{name}"
+    too_large = f"{path} is larger than the limit of {MAX_PIXELS // 10**6} megapixels"
     with reading(path):
         try:
             image = Image.open(BytesIO(store.read(name)), formats=_FORMATS)
         except UnidentifiedImageError:
             raise InputError(f"cannot read {path}: it is not an image in a known format") from None
         except Image.DecompressionBombError:
-            raise too_large from None
+            raise InputError(too_large) from None
         if image.width * image.height > MAX_PIXELS:
-            raise too_large
+            raise InputError(too_large)
         yield image
 
 
@@ -135,7 +136,7 @@ def plain_image(image: Image.Image, *, flatten: bool = True) -> Image.Image:
     mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
     if flatten and image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert(mode)
+    return image if image.mode == mode else image.convert(mode)
 
 
 @contextmanager

@@ -41,7 +41,8 @@ class _VideoReader:
     def frames(self, index: int) -> Tensor:
         import cv2
 
-        path, frames = self.folder.path / self.names[index], []
+        path = self.folder.path / self.names[index]
+        frames: list[np.ndarray] = []
         video = cv2.VideoCapture(str(path))
         try:
             promised = int(video.get(cv2.CAP_PROP_FRAME_COUNT))

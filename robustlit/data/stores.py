@@ -34,9 +34,10 @@ class Folder:
             return sorted(self._walk(""))
 
     def read(self, name: str) -> bytes:
-        with reading(self.path / name):
-            _check_size(self.path / name, (self.path / name).stat().st_size)
-            return (self.path / name).read_bytes()
+        path = f"{self.path}/{name}"  # building a Path takes as long as decoding a small image
+        with reading(path), open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            _check_size(path, os.fstat(file.fileno()).st_size)
+            return file.readall()
 
     def stamp(self, name: str) -> tuple[int, ...]:
         """Changes when the file does, without reading it."""
@@ -92,7 +93,7 @@ def is_stray(name: str) -> bool:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path | str) -> Iterator[None]:
     """Turn the many ways in which a file can be broken into one line that names it."""
     try:
         yield
@@ -109,6 +110,6 @@ def _open_zip(path: Path, _stamp: tuple[int, ...], _process: int) -> ZipFile:
     return ZipFile(path)
 
 
-def _check_size(path: Path, size: int) -> None:
+def _check_size(path: Path | str, size: int) -> None:
     if size > MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB a file")
