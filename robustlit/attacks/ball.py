@@ -61,7 +61,7 @@ class Ball:
             return gradient.sign().nan_to_num_(0).neg_()
         descent = gradient.nan_to_num(0, 0, 0).neg_()
         if self.threat.clip:  # no length is spent on pixels that cannot move
-            descent.masked_fill_(torch.where(descent > 0, points >= 1, points <= 0), 0)
+            descent *= descent.sign().relu_().sub_(points).abs_().sign_()
         return unit(descent)
 
     def project(self, points: Tensor) -> Tensor:
@@ -78,11 +78,12 @@ class Ball:
         scale = (radius / lengths(offsets).clamp_min(1e-30)).clamp(max=1)
         if not self.threat.clip:
             return self.centres + scale * offsets
-        wanted = offsets.square()
-        room = torch.where(offsets > 0, 1 - self.centres, self.centres).square()
-        for _ in range(3):
-            blocked = wanted * scale.square() >= room
-            spent = per_image((room * blocked).flatten(1).sum(dim=1))
-            free = per_image(wanted.masked_fill(blocked, 0).flatten(1).sum(dim=1))
-            scale = ((radius**2 - spent).clamp_min(0) / free.clamp_min(1e-30)).sqrt().clamp(max=1).maximum(scale)
-        return (self.centres + scale * offsets).clamp(0, 1)
+        wanted = offsets.square().flatten(1)
+        room = offsets.sign().relu_().sub_(self.centres).square_().flatten(1)  # to 1 going up, to 0 going down
+        share = scale.view(-1, 1).square()
+        for _ in range(2):
+            moved = wanted * share
+            spent = room.minimum(moved).sum(dim=1, keepdim=True)
+            free = (room - moved).sign_().relu_().mul_(wanted).sum(dim=1, keepdim=True)
+            share = (share + (radius**2 - spent).clamp_min(0) / free.clamp_min(1e-30)).clamp(max=1)
+        return self.centres.addcmul(per_image(share.sqrt()), offsets).clamp_(0, 1)

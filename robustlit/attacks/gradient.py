@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch import Tensor
 
 from robustlit.attacks.ball import per_image, unit
 from robustlit.attacks.pursuit import Pursuit
@@ -16,18 +17,19 @@ def fgsm(pursuit: Pursuit, steps: int = 1) -> None:
         pursuit.finish(ball.project(ball.centres + ball.threat.eps * direction))
 
 
-def pgd(pursuit: Pursuit, steps: int) -> None:
+def pgd(pursuit: Pursuit, steps: int, *, start: Tensor | None = None) -> None:
     """Projected gradient descent from a random start (Madry et al., 2018).
 
     Departures from the paper: the step shrinks along a cosine, so that there is no size to tune, and gradients are
-    averaged with momentum, which also averages out noise.
+    averaged with momentum, which also averages out noise. A given ``start`` is refined with short steps.
     """
     if not len(pursuit):
         return
     threat = pursuit.ball.threat
     longest = threat.eps * (1 if threat.norm == "linf" and steps > 2 else 2)
+    longest = longest if start is None else threat.eps / 4
     momentum = 0.8 if pursuit.oracle.noisy else 0.5
-    points = pursuit.random_start()
+    points = pursuit.random_start() if start is None else pursuit.ball.project(start)
     velocity = torch.zeros_like(points)
     for step in range(steps):
         reading = pursuit.read(points, step)

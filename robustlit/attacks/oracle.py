@@ -88,7 +88,7 @@ class Oracle:
         if self.victim.judge is not None:
             return self.victim.judge(points.clone(), indices).to(points.device)
         if not self.noisy:
-            return self.network(points.clone()).argmax(dim=1)
+            return self._outputs(points.clone()).argmax(dim=1)
         if not self.victim.sigma:
             return self.votes(points, indices, ("judge",), draws=_NETWORK_VOTES).argmax(dim=1)
         from scipy.stats import binom
@@ -124,8 +124,12 @@ class Oracle:
                 samples.append(torch.cat([self._logits(call.clone()) for call in calls]))
         return torch.stack(samples)
 
+    def _outputs(self, points: Tensor) -> Tensor:
+        # A network that ends in squeeze() loses its first dimension once a single image is left.
+        return self.network(points).reshape(len(points), self.traits.classes)
+
     def _logits(self, points: Tensor) -> Tensor:
-        outputs = self.network(points).float()
+        outputs = self._outputs(points).float()
         if self.traits.probabilities:  # near 1 they no longer change, whereas the logarithms of the others do
             outputs = torch.where(outputs > 1e-37, outputs.clamp_min(1e-37).log(), outputs - 86)
         return outputs.nan_to_num(FAR).clamp(-FAR, FAR)  # argmax ranks NaN first too

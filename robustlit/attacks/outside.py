@@ -60,7 +60,10 @@ def run_autoattack(ledger: Ledger, settings: AttackSettings) -> None:
 
     ordinary = untargeted(ledger) & ~ledger.wins.gather(1, ledger.batch.labels[:, None])
     _call(ledger, official, ledger.open & ordinary, "autoattack")
-    run_strong(ledger, settings, rows=~ordinary[:, 0])
+    standing = ledger.open & ordinary
+    ledger.open &= ~ordinary  # set aside, so that their figure stays the official one
+    run_strong(ledger, settings)
+    ledger.open |= standing
 
 
 def _call(ledger: Ledger, function: CustomAttack, wins: Tensor, name: str) -> None:

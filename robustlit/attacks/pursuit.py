@@ -58,9 +58,10 @@ class Pursuit:
         """Without gradients. Under noise every call meets the same draws, so that two points can be compared."""
         return self.oracle.scores(points, self.indices, self.purpose)
 
-    def report(self, points: Tensor, scores: Tensor, step: int) -> Tensor | None:
-        """Show iterates to the ledger. Returns (n,) bool, the rows that must go on, or None if all must."""
-        if not self.ledger.observe(self.rows, points, scores, self.name, (*self.purpose, step)):
+    def report(self, points: Tensor, scores: Tensor, step: int, *, inside: Tensor | None = None) -> Tensor | None:
+        """Show the ledger the iterates, or those ``inside`` the ball. Returns the rows that go on; None if all do."""
+        shown = slice(None) if inside is None else inside
+        if not self.ledger.observe(self.rows[shown], points[shown], scores[shown], self.name, (*self.purpose, step)):
             return None
         return (self.ledger.open[self.rows] | ~self.targets).all(dim=1)
 

@@ -2,7 +2,6 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable
 from functools import lru_cache
 from random import Random
 
@@ -16,13 +15,15 @@ from robustlit.seeding import derive_seed
 _FIRST_AREA = 0.8
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 _USUAL_QUERIES = 5000
+_FEWEST_FOR_A_TREND = 200
 
 
-def square(pursuit: Pursuit, queries: int, *, worth_more: Callable[[Tensor, Tensor], Tensor] | None = None) -> None:
+def square(pursuit: Pursuit, queries: int, *, bar: Tensor | None = None) -> None:
     """Spend up to ``queries`` on each image.
 
-    After each fifth of them, ``worth_more(rows, losses)`` says which images go on. Windows and signs come from the
-    seed and the query's number alone, so that a batch shares them and yet no image depends on another.
+    With ``bar``, one value for each image of the batch, an image whose loss is above its bar stops once its progress
+    is too slow to reach zero in the queries that are left. Windows and signs come from the seed and the query's
+    number alone, so that a batch shares them and yet no image depends on another.
     """
     if not len(pursuit) or not queries:
         return
@@ -30,6 +31,8 @@ def square(pursuit: Pursuit, queries: int, *, worth_more: Callable[[Tensor, Tens
     begin, propose = (_stripes, _linf_move) if pursuit.ball.threat.norm == "linf" else (_tiles, _l2_move)
     best = begin(pursuit.ball, random)
     best_loss = torch.full((len(best),), math.inf, device=best.device)
+    earlier_loss = best_loss.clone()
+    doublings_left = {queries >> left: left for left in range(1, 5) if queries >> left >= _FEWEST_FOR_A_TREND}
     height, width = best.shape[2:]
     for query in range(queries):
         # A short budget runs through the usual schedule faster.
@@ -41,11 +44,13 @@ def square(pursuit: Pursuit, queries: int, *, worth_more: Callable[[Tensor, Tens
         going = pursuit.report(points, scores, query)
         accepted = (loss <= best_loss).nonzero()[:, 0]  # ties too, so as to wander over plateaus
         best[accepted], best_loss[accepted] = points[accepted], loss[accepted]
-        if worth_more is not None and (query + 1) % max(queries // 5, 1) == 0:
-            worthwhile = worth_more(pursuit.rows, best_loss)
-            going = worthwhile if going is None else going & worthwhile
+        if bar is not None and query in doublings_left:
+            # Progress is about the same for each doubling of the queries; this allows for half as much again, and more.
+            within_reach = best_loss <= (1 + 1.5 * doublings_left[query]) * (earlier_loss - best_loss)
+            hopeful, earlier_loss = within_reach | (best_loss <= bar[pursuit.rows]), best_loss.clone()
+            going = hopeful if going is None else going & hopeful
         if going is not None:
-            best, best_loss = pursuit.keep(going, best, best_loss)
+            best, best_loss, earlier_loss = pursuit.keep(going, best, best_loss, earlier_loss)
             if not len(pursuit):
                 return
     if pursuit.oracle.noisy:

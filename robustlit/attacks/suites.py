@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from robustlit.attacks import losses
+from robustlit.attacks.fab import fab
 from robustlit.attacks.gradient import apgd, fgsm, pgd
 from robustlit.attacks.ledger import Ledger
 from robustlit.attacks.losses import FAR
@@ -25,59 +26,81 @@ _UNTARGETED_TRIES = 9
 # Shares of the gap that earlier searches must have closed for a pair to earn more effort.
 _HALFWAY, _NEAR, _VERY_NEAR = 0.5, 0.7, 0.85
 
+_CLEARLY_BETTER = 0.05
+"""A search that closes this much more of the gap than gradient descent did shows that the gradients mislead."""
 
-def run_fgsm(ledger: Ledger, settings: AttackSettings) -> None:
+_FAB_NEAR = 1.5
+"""In radii: a boundary point of FAB's that is this near is worth refining inside the ball."""
+
+
+def run_fgsm(ledger: Ledger, settings: AttackSettings | None = None) -> None:
     for targets in one_by_one(ledger, ledger.open) if ledger.every_pair else [ledger.open]:
         descend(ledger, fgsm, losses.cross_entropy, targets, steps=1)
 
 
 def run_pgd(ledger: Ledger, settings: AttackSettings) -> None:
     """One search for every image, then more only for near misses and for images that gave no gradient."""
+    steps = settings.steps or PGD_STEPS
     for restart in range(settings.restarts):
-        go = partial(descend, ledger, pgd, steps=settings.steps or PGD_STEPS)
-        _bridge_rounding(ledger, go, restart)
-        if ledger.every_pair:
-            for targets in one_by_one(ledger, ledger.open):
-                go(losses.md, targets, attempt=(restart,))
-            for targets in one_by_one(ledger, ledger.progress() >= _VERY_NEAR):
-                go(losses.cross_entropy, targets, attempt=(restart,))
-            continue
-        group = ~untargeted(ledger)
-        go(losses.cross_entropy, ledger.open & ~group, attempt=(restart,))
-        go(losses.mdmul, ledger.open & group, attempt=(restart,))
-        go(losses.mdmax, ledger.open & group & _any(ledger.progress() >= _HALFWAY), attempt=(restart,))
-        for targets in one_by_one(ledger, ledger.open & _any(ledger.progress() >= _NEAR), most=3):
-            go(losses.md, targets, attempt=(restart,))
+        _quick_round(ledger, steps, restart)
+    if ledger.threat.norm == "l2":
+        # A model trained for L-infinity can look several times as robust to L2 PGD as it is.
+        _fab(ledger, ledger.open & (_ranks(ledger, ledger.open) < 3), min(steps, PGD_STEPS), for_all=1)
     _square(ledger, ledger.blind, PGD_QUERIES if settings.queries is None else settings.queries)
 
 
-def run_strong(ledger: Ledger, settings: AttackSettings, *, rows: Tensor | None = None) -> None:
-    """AutoAttack's searches but FAB, with the effort going where the margin says that a win is possible.
-
-    Each target gets a short search, then a full one if that closed half of its gap, then two more if it came very near.
-    """
+def run_strong(ledger: Ledger, settings: AttackSettings) -> None:
+    """A round of PGD, then AutoAttack's searches, with the effort going where a win is possible."""
     steps = settings.steps or STRONG_STEPS
-    rows = torch.ones_like(ledger.blind) if rows is None else rows
-    group = ~untargeted(ledger)
-    aimed = losses.md if ledger.every_pair else losses.dlr
     for restart in range(settings.restarts):
-        go = partial(descend, ledger, apgd, steps=steps, rows=rows)
-        _bridge_rounding(ledger, go, restart)
-        if not ledger.every_pair:
-            go(losses.cross_entropy, ledger.open & ~group, attempt=(restart,))
-            go(losses.mdmul, ledger.open & group, attempt=(restart,))
-            go(losses.mdmax, ledger.open & group, attempt=(restart,))
-        chosen = ledger.open & (group | (_ranks(ledger, ledger.open) < _UNTARGETED_TRIES))
-        for targets in one_by_one(ledger, chosen):
-            descend(ledger, pgd, losses.md, targets, steps=min(steps, PGD_STEPS), rows=rows, attempt=(restart,))
-        for targets in one_by_one(ledger, chosen & (ledger.progress() >= _HALFWAY)):
-            go(aimed, targets, attempt=(restart,))
-        for loss in (losses.margin, losses.cross_entropy):
-            for targets in one_by_one(ledger, chosen & (ledger.progress() >= _VERY_NEAR)):
-                go(loss, targets, attempt=(restart, "again"))
+        _quick_round(ledger, min(steps, PGD_STEPS), restart)
+        _thorough_round(ledger, steps, restart)
     # Under noise a query costs many passes, and averaging has smoothed away what Square is there to find.
-    searched = rows & ledger.blind if ledger.oracle.noisy else rows
+    searched = ledger.blind if ledger.oracle.noisy else torch.ones_like(ledger.blind)
     _square(ledger, searched, STRONG_QUERIES if settings.queries is None else settings.queries)
+
+
+def _quick_round(ledger: Ledger, steps: int, restart: int) -> None:
+    go = partial(descend, ledger, pgd, steps=steps, attempt=(restart,))
+    if restart == 0 and not ledger.oracle.noisy:
+        run_fgsm(ledger)
+    _bridge_rounding(ledger, go)
+    if ledger.every_pair:
+        for targets in one_by_one(ledger, ledger.open):
+            go(losses.md, targets)
+        for targets in one_by_one(ledger, ledger.progress() >= _VERY_NEAR):
+            go(losses.cross_entropy, targets)
+        return
+    group = ~untargeted(ledger)
+    go(losses.cross_entropy, ledger.open & ~group)
+    go(losses.mdmul, ledger.open & group)
+    go(losses.mdmax, ledger.open & group & _any(ledger.progress() >= _HALFWAY))
+    for targets in one_by_one(ledger, ledger.open & _any(ledger.progress() >= _HALFWAY), most=1):
+        go(losses.md, targets)
+    for targets in one_by_one(ledger, ledger.open & _any(ledger.progress() >= _NEAR), most=3):
+        go(losses.md, targets, attempt=(restart, "again"))
+
+
+def _thorough_round(ledger: Ledger, steps: int, restart: int) -> None:
+    """Each target gets a short search, a full one if it is the nearest or came near, and two more if very near."""
+    go = partial(descend, ledger, apgd, steps=steps, attempt=(restart,))
+    group = ~untargeted(ledger)
+    chosen = ledger.open & (group | (_ranks(ledger, ledger.open) < _UNTARGETED_TRIES))
+    if restart == 0:  # FAB has no random start
+        _fab(ledger, chosen, (steps + 1) // 2, for_all=2)
+    if not ledger.every_pair:
+        go(losses.cross_entropy, ledger.open & ~group)
+        go(losses.mdmul, ledger.open & group)
+        go(losses.mdmax, ledger.open & group)
+        for targets in one_by_one(ledger, chosen):
+            descend(ledger, pgd, losses.md, targets, steps=min(steps, PGD_STEPS), attempt=(restart, "each"))
+    for targets in one_by_one(
+        ledger, chosen & ((ledger.progress() >= _NEAR) | (_ranks(ledger, chosen & ledger.open) == 0))
+    ):
+        go(losses.md if ledger.every_pair else losses.dlr, targets)
+    for loss in (losses.margin, losses.cross_entropy):
+        for targets in one_by_one(ledger, chosen & (ledger.progress() >= _VERY_NEAR)):
+            go(loss, targets, attempt=(restart, "again"))
 
 
 def descend(
@@ -87,16 +110,13 @@ def descend(
     targets: Tensor,
     *,
     steps: int,
-    rows: Tensor | None = None,
     attempt: tuple[int | str, ...] = (),
     straight_through: bool = False,
 ) -> None:
-    """One gradient search towards ``targets``, (N, K) bool, for the ``rows``, (N,) bool, that are still open."""
+    """One gradient search towards ``targets``, (N, K) bool, for the images that are still open."""
     if ledger.oracle.noisy and loss in (losses.md, losses.mdmax, losses.mdmul):
         # These go flat at the boundary, where a vote is still a toss-up.
         attempt, loss = (*attempt, loss.__name__), losses.margin
-    if rows is not None:
-        targets = targets & rows[:, None]
     name = f"{search.__name__}-{'ce' if loss is losses.cross_entropy else loss.__name__}"
     name += "-bpda" if straight_through else ""
     search(Pursuit(ledger, targets, loss, name, attempt=attempt, straight_through=straight_through), steps)
@@ -126,14 +146,35 @@ def _any(pairs: Tensor) -> Tensor:
     return pairs.any(dim=1, keepdim=True)
 
 
-def _bridge_rounding(ledger: Ledger, go: Callable[..., None], restart: int) -> None:
+def _bridge_rounding(ledger: Ledger, go: Callable[..., None]) -> None:
     if not ledger.oracle.traits.rounds:
         return
     if not ledger.every_pair:
-        go(losses.cross_entropy, ledger.open, attempt=(restart,), straight_through=True)
+        go(losses.cross_entropy, ledger.open, straight_through=True)
     near = ledger.open if ledger.every_pair else ledger.open & _any(ledger.progress() >= _HALFWAY)
     for targets in one_by_one(ledger, near, most=None if ledger.every_pair else 3):
-        go(losses.md, targets, attempt=(restart,), straight_through=True)
+        go(losses.md, targets, straight_through=True)
+
+
+def _fab(ledger: Ledger, chosen: Tensor, steps: int, *, for_all: int) -> None:
+    """FAB, refined by PGD, for the ``for_all`` nearest targets; where it beats the earlier searches, for every one."""
+    if ledger.oracle.noisy:  # it has no way to average
+        return
+
+    def walk(targets: Tensor, retreat: float) -> None:
+        pursuit = Pursuit(ledger, targets, losses.margin, "fab")
+        nearest = fab(pursuit, steps, retreat=retreat)
+        distance = ledger.threat.distance(nearest, around=pursuit.ball.centres)
+        (start,) = pursuit.keep((distance > 0) & (distance <= _FAB_NEAR * ledger.threat.eps), nearest)
+        pgd(pursuit, min(steps, PGD_STEPS), start=start)
+
+    before, misled = ledger.progress().amax(dim=1, keepdim=True), torch.zeros_like(ledger.open[:, :1])
+    for rank, targets in enumerate(one_by_one(ledger, chosen)):
+        walk(targets & (misled | (rank < for_all)), 0.9)
+        misled |= _any(targets & (~ledger.open | (ledger.progress() > before + _CLEARLY_BETTER)))
+    near = ledger.progress() >= torch.where(misled, _HALFWAY, _NEAR)
+    for targets in one_by_one(ledger, chosen & near):
+        walk(targets, 0.7)
 
 
 def _square(ledger: Ledger, rows: Tensor, queries: int) -> None:
@@ -142,14 +183,9 @@ def _square(ledger: Ledger, rows: Tensor, queries: int) -> None:
         before = ledger.open.clone()
         pursuit = Pursuit(ledger, before & rows[:, None], losses.margin, "square", attempt=(attempt,))
         start, by_gradient = (gap.masked_fill(~before, FAR).amin(dim=1) for gap in (ledger.first_gap, ledger.gap))
-        # Square goes on where it is near a win, or keeps up with the gradients, which then cannot be trusted.
-        bar = torch.maximum((1 - _NEAR) * start, by_gradient + 0.1 * (start - by_gradient))
-        bar = bar.masked_fill(ledger.blind, torch.inf)
-        square(pursuit, queries, worth_more=partial(_is_below, bar))
+        # Square is never cut short where it beats the gradients, which then cannot be trusted.
+        bar = (by_gradient - _CLEARLY_BETTER * start).masked_fill(ledger.blind, torch.inf)
+        square(pursuit, queries, bar=bar)
         rows = (before != ledger.open).any(dim=1) & ledger.open.any(dim=1)
         if not rows.any():
             return
-
-
-def _is_below(bar: Tensor, rows: Tensor, margins: Tensor) -> Tensor:
-    return margins <= bar[rows]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ class Victim:
 class Traits(NamedTuple):
     classes: int
     random: bool
-    """The network gives different outputs for the same input."""
+    """The network draws random numbers."""
     shares_draws: bool
     """It is random, but treats all the images of one call alike, so that copies do not sample it."""
     differentiable: bool
@@ -43,7 +44,7 @@ class Traits(NamedTuple):
 
 
 def is_random(network: nn.Module, images: Tensor) -> bool:
-    """Whether the network, in eval mode, gives different outputs for the same image."""
+    """Whether the network, in eval mode, draws random numbers or gives different outputs for the same image."""
     with in_eval_mode(network):
         return examine(with_ordinary_weights(network), images).random
 
@@ -62,9 +63,8 @@ def examine(network: nn.Module, images: Tensor) -> Traits:
         first = network(twins.clone())
         if not isinstance(first, Tensor) or first.ndim != 2 or len(first) != 2:
             raise InputError("the network must return one tensor of logits, of shape (images, classes)")
-        # Randomness may show only now and then, so a network that draws numbers gets more chances to show it.
-        repeats = 1 if torch.equal(before, _generator_state(images.device)) else 16
-        random = any(_differ(first, network(twins.clone())) for _ in range(repeats))
+        # Outputs may differ only now and then, so drawing a number is enough; NumPy's draws show only in the outputs.
+        random = not torch.equal(before, _generator_state(images.device)) or _differ(first, network(twins.clone()))
         differentiable, rounds = _try_gradient(network, twins)
     return Traits(
         classes=first.shape[1],
@@ -96,6 +96,8 @@ def _try_gradient(network: nn.Module, images: Tensor) -> tuple[bool, bool]:
             torch.autograd.grad(logits.sum(), leaf)
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError:  # how torch says that the graph is cut, by NumPy, integers or an operator with no derivative
+    except RuntimeError as error:  # the graph is cut: by NumPy, by integers, or by an operator with no derivative
+        cause = str(error).partition("\n")[0]
+        warnings.warn(f"the network has no gradients, so only gradient-free attacks can work: {cause}", stacklevel=1)
         return False, False
     return True, bridge.used
