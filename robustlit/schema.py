@@ -46,7 +46,7 @@ def _explain(root: type[Schema], problem: "ErrorDetails") -> str:
     path, holders = [], [root]
     for part in problem["loc"][: -1 if problem["type"] == "extra_forbidden" else None]:
         # Pydantic also lists the member of a union that it tried, which is no key.
-        members = [holder for holder in holders if len(holders) > 1 and _tag(holder) == part]
+        members = [holder for holder in holders if len(holders) > 1 and tag_of(holder) == part]
         fields = [holder.model_fields[part] for holder in holders if part in holder.model_fields]
         if members:
             holders = members
@@ -62,7 +62,7 @@ def _explain(root: type[Schema], problem: "ErrorDetails") -> str:
         case "missing":
             return f"{key} is required"
         case "union_tag_invalid":
-            return f"{key}.name cannot be {context['tag']!r}; {nearest(context['tag'], map(_tag, holders))}"
+            return f"{key}.name cannot be {context['tag']!r}; {nearest(context['tag'], map(tag_of, holders))}"
         case "literal_error":
             choices = re.findall(r"'([^']*)'", context["expected"]) or [context["expected"]]
             return f"{key} cannot be {value!r}; {nearest(str(value), choices)}"
@@ -74,7 +74,7 @@ def _explain(root: type[Schema], problem: "ErrorDetails") -> str:
     return f"{key} cannot be {reprlib.repr(value)}: {problem['msg'][0].lower()}{problem['msg'][1:]}"
 
 
-def _tag(schema: type[Schema]) -> str:
+def tag_of(schema: type[Schema]) -> str:
     return str(schema.model_fields["name"].default) if "name" in schema.model_fields else ""
 
 

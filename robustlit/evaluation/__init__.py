@@ -1,0 +1,1 @@
+"""The one loop: test sets and measures in, per-image results and a Report out."""

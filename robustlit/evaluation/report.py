@@ -68,6 +68,8 @@ class SetDetails(Schema):
     """Made by robustlit, so its figures are not leaderboard figures."""
     fingerprint: str
     """Equal only for the same images, labels and sample."""
+    digest: str = ""
+    """Equal for any sample of the same images, and any seed of the same corruption."""
     size: int
     """Images in the whole set; each figure says how many it used."""
     proved_by: dict[str, int] = {}
@@ -85,6 +87,8 @@ class ModelDetails(Schema):
     """Of the checkpoint file, or of the weights where there is no file."""
     method: str | None = None
     """The training method, where known."""
+    engine: str | None = None
+    """The bound engine that trained it, in the report of that training."""
     step: int | None = None
 
 

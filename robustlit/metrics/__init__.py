@@ -1,7 +1,7 @@
 """torchmetrics with reducible states that never run a model, and the confidence intervals that go with them."""
 
 from robustlit.metrics.calibration import Aurra, RmsCalibrationError
-from robustlit.metrics.confusion import CertifiedConfusion
+from robustlit.metrics.confusion import CertifiedConfusion, confusion_cells
 from robustlit.metrics.corruption import MeanCorruptionError
 from robustlit.metrics.group import GroupRobustness
 from robustlit.metrics.intervals import Estimate, bounded_mean, proportion
@@ -22,6 +22,7 @@ __all__ = [
     "RmsCalibrationError",
     "TopFiveDistance",
     "bounded_mean",
+    "confusion_cells",
     "flip_shares",
     "proportion",
     "top_five_distances",

@@ -12,6 +12,13 @@ from robustlit.metrics.intervals import Estimate, proportion
 CELLS = ("correct_certified", "correct_uncertified", "incorrect_certified", "incorrect_uncertified")
 
 
+def confusion_cells(correct: Tensor, certified: Tensor) -> dict[str, Tensor]:
+    """For each cell, which images are in it; all are (N,) bool."""
+    check_per_image(correct=correct, certified=certified)
+    right, proved = correct.bool(), certified.to(correct.device, torch.bool)
+    return dict(zip(CELLS, (right & proved, right & ~proved, ~right & proved, ~right & ~proved), strict=True))
+
+
 class CertifiedConfusion(Metric):
     """The share of images in each of four cells, which sum to 1.
 
@@ -27,9 +34,7 @@ class CertifiedConfusion(Metric):
 
     def update(self, correct: Tensor, certified: Tensor) -> None:
         """Count a batch; both are (N,) bool."""
-        check_per_image(correct=correct, certified=certified)
-        right, proved = correct.to(self.device, torch.bool), certified.to(self.device, torch.bool)
-        self.counts += torch.stack([right & proved, right & ~proved, ~right & proved, ~right & ~proved]).sum(dim=1)
+        self.counts += torch.stack([*confusion_cells(correct, certified).values()]).sum(dim=1).to(self.device)
 
     def compute(self) -> dict[str, Tensor]:
         return dict(zip(CELLS, self.counts.double() / self.counts.sum(), strict=True))

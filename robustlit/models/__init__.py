@@ -1,7 +1,7 @@
 """Networks: building the built-in ones and users' own, and loading trained ones safely."""
 
 from robustlit.models.building import build_network
-from robustlit.models.card import Card
+from robustlit.models.card import Card, network_and_card
 from robustlit.models.checks import check_network, weights_digest
 from robustlit.models.importing import import_function
 from robustlit.models.layers import Normalize
@@ -18,6 +18,7 @@ __all__ = [
     "check_network",
     "import_function",
     "load_model",
+    "network_and_card",
     "read_card",
     "weights_digest",
 ]

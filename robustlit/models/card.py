@@ -3,6 +3,7 @@
 from typing import Any
 
 from pydantic import Field
+from torch import nn
 
 from robustlit.errors import InputError
 from robustlit.scenario import Scenario
@@ -32,6 +33,12 @@ class Card(Schema):
     model: ModelSettings | None = None
     config: dict[str, Any] = Field(default_factory=dict)
     """The resolved config of the training run."""
+
+
+def network_and_card(module: nn.Module) -> tuple[nn.Module, Card]:
+    """One of our LightningModules gives its plain network and its card. Any other module is the network."""
+    card = getattr(module, "full_card", None)
+    return (module.get_submodule("network"), card) if isinstance(card, Card) else (module, Card())
 
 
 def card_of(content: Any, *, source: str) -> Card | None:

@@ -41,7 +41,7 @@ def load_model(
     card, notes = loaded.card, loaded.notes
     with _about(source):
         if shape := card.shape or shape:
-            check_network(loaded.network, shape, len(card.classes) if card.classes else classes)
+            check_network(loaded.network, shape, len(card.classes) if card.classes else None)
             if returns_probabilities(loaded.network, shape):
                 notes += ("The network ends in a softmax, which weakens attacks and distorts calibration; remove it.",)
         else:

@@ -160,9 +160,14 @@ class RobustModule(LightningModule, Generic[M]):
         elif (limit := self.optimizer_settings.clip) and norm > limit:
             nn.utils.clip_grads_with_norm_(weights, limit, norm)
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    @property
+    def full_card(self) -> Card:
+        """The given card, with what the module knows itself."""
         facts = {"method": self.method.name, "threat": self.threat, "sigma": self.method.noise(self.threat)}
-        checkpoint["robustlit"] = self.card.model_copy(update=facts | {"shape": self._shape}).model_dump(mode="json")
+        return self.card.model_copy(update=facts | {"shape": self._shape})
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["robustlit"] = self.full_card.model_dump(mode="json")
 
     @contextmanager
     def seeded(self, *purpose: int | str) -> Iterator[None]:

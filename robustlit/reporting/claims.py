@@ -111,7 +111,7 @@ def bracket(report: Report, claim: Claim) -> Bracket:
         return Bracket([], [], tested=False)
 
     def evidence(key: str, description: str) -> list[Evidence]:
-        return [Evidence(key, report.metrics[key], description)] if key in report.metrics else []
+        return [Evidence(key, _with_interval(report, key), description)] if key in report.metrics else []
 
     if claim.threat is None or not claim.bracketed:
         measured = evidence(claim.metric, "measured") if claim.threat in (None, report.threat) else []
@@ -131,6 +131,34 @@ def bracket(report: Report, claim: Claim) -> Bracket:
     if report.attack and attacked and _within(attacked, claim.threat):
         attacks = evidence(f"{parent}/attacked{suffix}", f"after {report.attack.suite} at {wording.ball(attacked)}")
     return Bracket(floors, attacks + ceilings, tested=bool(attacks and attacked and _within(claim.threat, attacked)))
+
+
+def _with_interval(report: Report, key: str) -> Figure:
+    """A drop or a mean error takes its interval from the accuracies behind it, as if their errors all coincided."""
+    figure = report.metrics[key]
+    name, _, measure = key.rpartition("/")
+    if figure.interval or measure not in ("drop", "error"):
+        return figure
+    if measure == "drop":
+        weights = {"clean": 1.0, name: -1.0}
+    else:
+        members = [member for member in wording.corrupted_sets(report) if name in _pools_of(report, member)]
+        weights = {member: -1 / len(members) for member in members}
+    low = high = figure.value
+    for member, weight in weights.items():
+        accuracy = report.metrics.get(f"{member}/accuracy")
+        if accuracy is None or accuracy.interval is None:
+            return figure
+        below, above = sorted(weight * (end - accuracy.value) for end in accuracy.interval)
+        low, high = low + below, high + above
+    return figure.model_copy(update={"interval": (low, high)}) if weights else figure
+
+
+def _pools_of(report: Report, corrupted_set: str) -> list[str]:
+    _, corruption, severity = corrupted_set.split("/")
+    category = report.corruptions.categories.get(corruption) if report.corruptions else None
+    averaged = [f"corruptions/category/{category}", f"corruptions/severity/{severity}"] if category else []
+    return [f"corruptions/{corruption}", *averaged]
 
 
 def _within(inner: Threat, outer: Threat) -> bool:

@@ -112,7 +112,7 @@ def corrupted_sets(report: Report) -> list[str]:
 
 
 def scenarios(report: Report, name: str = "clean") -> list[str]:
-    """The scenarios played on a set. The two ordinary ones accompany any other, so they count only where there is none."""
+    """The scenarios played on a set. The two ordinary ones accompany any other, so they count only alone."""
     prefix = f"{name}/group/"
     played = list(dict.fromkeys(key[len(prefix) :].split("/")[0] for key in report.metrics if key.startswith(prefix)))
     return [scenario for scenario in played if scenario not in ("targeted", "untargeted")] or sorted(played)[:1]

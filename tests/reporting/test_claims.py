@@ -85,6 +85,20 @@ def test_errors_are_claimed_from_above(small):
     assert [status(report, "mce", value) for value in (0.7, 1.2)] == ["refuted", "unrefuted"]
 
 
+def test_drops_and_errors_take_their_intervals_from_the_accuracies(small):
+    # 950 of 1,000 has the interval 93.5 to 96.3, so the drop to 800 lies between 11.0 and 18.9 points.
+    fog = {"kind": "corruption", "origin": {}, "fingerprint": "f", "size": 1000}
+    metrics = {"accuracy": 0.95, "corruptions/fog/1/accuracy": 0.8}
+    metrics |= {
+        "corruptions/fog/1/drop": Figure(value=0.15, n=1000),
+        "corruptions/fog/error": Figure(value=0.2, n=1000),
+    }
+    report = small(metrics, sets={"corruptions/fog/1": fog})
+    expected = ["refuted", "unrefuted", "unrefuted", "proved"]
+    assert [status(report, "corruptions/fog/1/drop", value) for value in (0.1, 0.12, 0.18, 0.19)] == expected
+    assert [status(report, "corruptions/fog/error", value) for value in (0.17, 0.18, 0.22, 0.23)] == expected
+
+
 def test_what_cannot_be_judged_is_untested(small):
     assert status(small(), "accuracy", 0.1, data="mnist") == "untested"
     assert status(small(), "sketch/accuracy", 0.1) == "untested"

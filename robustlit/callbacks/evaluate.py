@@ -1,0 +1,102 @@
+"""Evaluating each saved checkpoint while training goes on."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, LightningModule, Trainer
+from pydantic import TypeAdapter
+
+from robustlit.data import Preprocessing
+from robustlit.evaluation.evaluator import Evaluator
+from robustlit.evaluation.options import evaluator_for
+from robustlit.evaluation.report import Snapshot
+from robustlit.evaluation.world import World
+from robustlit.files import write_text
+from robustlit.models import network_and_card
+
+_HISTORY = TypeAdapter(list[Snapshot])
+
+
+class EvaluateCheckpoints(Callback):
+    """Evaluates the weights in each file that the Trainer's checkpoint callbacks save, and logs them at its step.
+
+    ``data`` and ``options`` are those of ``robustlit.evaluate``. Every checkpoint meets the same seeded sample of at
+    most ``sample`` images of each set, so that the curves compare. The figures go to the loggers and to ``history``,
+    and never to ``callback_metrics``, so that no checkpoint can be chosen by test data.
+    ``record`` is a JSON file that keeps the history, for a resumed run to go on with.
+    """
+
+    def __init__(
+        self, data: Any, *, sample: int = 200, pattern: str = "*.ckpt", record: Path | None = None, **options: Any
+    ) -> None:
+        self.data, self.sample, self.pattern, self.record, self.options = data, sample, pattern, record, options
+        self.evaluator = data if isinstance(data, Evaluator) else None
+        self.history: list[Snapshot] = []
+        self._seen: set[tuple[Path, int]] = set()
+        self._pending = False
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.evaluator is None:
+            network, card = network_and_card(pl_module)
+            options = {"card": card, "preprocessing": Preprocessing(card.shape), "for_curves": self.sample}
+            self.evaluator = evaluator_for(network, self.data, **options, **self.options)
+        if self.record and self.record.is_file():
+            self.history = _HISTORY.validate_json(self.record.read_bytes())
+        # Without a record, older files in the folder may be another run's.
+        self._seen = set() if self.record else set(self._files(trainer, self.pattern))
+        self._pending = True
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._pending = True  # the file does not exist yet
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._pending:
+            self._catch_up(trainer, pl_module, self.pattern)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._catch_up(trainer, pl_module, "*.ckpt")
+
+    def _catch_up(self, trainer: Trainer, module: LightningModule, pattern: str) -> None:
+        self._pending = False
+        world = World.of_running_job(trainer.strategy.root_device)
+        for file in world.from_leader(
+            lambda: [file for file in self._files(trainer, pattern) if file not in self._seen]
+        ):
+            self._seen.add(file)
+            step, weights = world.from_leader(lambda path=file[0]: _read(path))  # type: ignore[misc]
+            if all(snapshot.step != step for snapshot in self.history):
+                self._add(
+                    Snapshot(checkpoint=file[0].name, step=step, metrics=self._figures(module, weights, world)), trainer
+                )
+
+    def _figures(self, module: LightningModule, weights: dict[str, torch.Tensor], world: World) -> dict[str, Any]:
+        assert self.evaluator
+        live = {name: tensor.detach().clone() for name, tensor in module.state_dict().items()}
+        module.load_state_dict(weights)
+        try:
+            with torch.random.fork_rng([world.device] if world.device.type == "cuda" else []):
+                return self.evaluator(network_and_card(module)[0], world=world, brief=True).metrics
+        finally:
+            module.load_state_dict(live)
+
+    def _add(self, snapshot: Snapshot, trainer: Trainer) -> None:
+        self.history = sorted([*self.history, snapshot], key=lambda known: known.step)
+        if trainer.is_global_zero:
+            if self.record:
+                write_text(self.record, _HISTORY.dump_json(self.history).decode())
+            for logger in trainer.loggers:
+                logger.log_metrics({key: figure.value for key, figure in snapshot.metrics.items()}, step=snapshot.step)
+
+    @staticmethod
+    def _files(trainer: Trainer, pattern: str) -> Iterable[tuple[Path, int]]:
+        folders = {
+            Path(folder) for saver in trainer.checkpoint_callbacks if (folder := getattr(saver, "dirpath", None))
+        }
+        return sorted((path, path.stat().st_mtime_ns) for folder in folders for path in folder.glob(pattern))
+
+
+def _read(path: Path) -> tuple[int, dict[str, torch.Tensor]]:
+    checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    return checkpoint["global_step"], checkpoint["state_dict"]

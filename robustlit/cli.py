@@ -1,0 +1,118 @@
+"""The command line. Torch is imported only once the config has passed its checks."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from robustlit.errors import InputError, RobustlitError, SoundnessError
+
+if TYPE_CHECKING:
+    from robustlit.evaluation.report import Report
+
+FAILED, BAD_INPUT, REFUTED, UNSOUND, INTERRUPTED = 1, 2, 3, 4, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    parser = _parser()
+    options, dashed = parser.parse_known_args(arguments)
+    if dashed and "settings" not in options:
+        parser.error(f"unrecognized arguments: {' '.join(dashed)}")
+    # W&B sweeps write overrides as --key=value.
+    options.settings = [*getattr(options, "settings", ()), *dashed]
+    try:
+        return options.run(options)
+    except (RobustlitError, OSError) as error:
+        print(f"robustlit: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return UNSOUND if isinstance(error, SoundnessError) else BAD_INPUT if isinstance(error, InputError) else FAILED
+    except KeyboardInterrupt:
+        print("robustlit: interrupted; the same command goes on from here", file=sys.stderr)
+        return INTERRUPTED
+
+
+def _train(options: argparse.Namespace) -> int:
+    from robustlit.config import Request
+
+    config = Request.read(options.recipe, options.settings).config()
+    if config.method is None or not (config.data.name or config.data.path):
+        raise InputError("training needs method.name, and data.name or data.path")
+
+    config.method.check(config.threat)
+
+    from robustlit.commands.train import train
+
+    return _status(train(config, name=Path(options.recipe).stem))
+
+
+def _evaluate(options: argparse.Namespace) -> int:
+    from robustlit.config import Request
+
+    settings = list(options.settings)
+    file = settings.pop(0) if settings and ("=" not in settings[0] or Path(settings[0]).is_file()) else None
+    request = Request.read(file, settings)
+    request.check()
+
+    from robustlit.commands.evaluate import evaluate
+
+    return _status(evaluate(options.model, request))
+
+
+def _status(report: "Report") -> int:
+    from robustlit.reporting import failed_claims
+
+    return REFUTED if failed_claims(report.claims) else 0
+
+
+def _compare(options: argparse.Namespace) -> int:
+    from robustlit.reporting import compare
+
+    runs = [Path(run) for run in options.settings if not run.startswith("out=")]
+    outs = [run.removeprefix("out=") for run in options.settings if run.startswith("out=")]
+    compare(runs, Path(outs[-1] if outs else "runs/compare"))
+    return 0
+
+
+def _list(_: argparse.Namespace) -> int:
+    from robustlit.commands.catalogue import print_catalogue
+
+    print_catalogue()
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="robustlit",
+        description="How does an image classifier fail? Every figure is a bracket: proved, and survived attack.",
+        epilog="Exit status: 0 done, 1 failed, 2 bad input, 3 a claim was refuted, 4 an attack broke a certificate.",
+    )
+    parser.add_argument("--version", action="version", version=version("robustlit"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    train = commands.add_parser("train", help="train a model, then evaluate it", allow_abbrev=False)
+    train.add_argument("recipe", metavar="RECIPE|FILE.yaml", help="`robustlit list` shows the recipes")
+    train.add_argument("settings", nargs="*", metavar="key=value", help="such as threat.eps=8/255 out=runs/mine")
+    train.set_defaults(run=_train)
+
+    evaluate = commands.add_parser("evaluate", help="evaluate any model", allow_abbrev=False)
+    evaluate.add_argument(
+        "model",
+        metavar="MODEL",
+        help="a checkpoint, a run folder, a state dict, a torch.export file, timm:NAME or torchvision:NAME",
+    )
+    evaluate.add_argument(
+        "settings",
+        nargs="*",
+        metavar="[FILE.yaml] key=value",
+        help="such as data.path=test.npz threat.eps=8/255 corruptions.source=generated",
+    )
+    evaluate.set_defaults(run=_evaluate)
+
+    compare = commands.add_parser("compare", help="one table and one page for several runs")
+    compare.add_argument("settings", nargs="+", metavar="RUN", help="run folders or reports, and out=FOLDER")
+    compare.set_defaults(run=_compare)
+
+    commands.add_parser("list", help="recipes, data sets, networks, methods and scenarios").set_defaults(run=_list)
+    return parser

@@ -1,0 +1,72 @@
+"""``robustlit.evaluate``."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from robustlit.commands.finish import concluded, details_of, refuse_idle_claims, save
+from robustlit.commands.folder import claim_folder
+from robustlit.data import Preprocessing
+from robustlit.errors import InputError
+from robustlit.evaluation.evaluator import device_of
+from robustlit.evaluation.options import evaluator_for
+from robustlit.evaluation.report import Report
+from robustlit.evaluation.world import World
+from robustlit.models import LoadedModel, network_and_card, weights_digest
+
+
+def evaluate(
+    network: nn.Module | LoadedModel,
+    data: Any,
+    *,
+    out: str | PathLike[str] | None = None,
+    overwrite: bool = False,
+    device: torch.device | str | None = None,
+    **options: Any,
+) -> Report:
+    """Evaluate a network from (N, C, H, W) images in [0, 1] to logits, and leave it as it was.
+
+    ``network`` may also be one of our LightningModules or what ``load_model`` returns; its threat, noise, classes
+    and scenario are then the defaults. ``data`` is ``(images, labels)``, a Dataset, a DataLoader, a path or the name
+    of a known set. Files are written only if ``out`` names a folder.
+
+    ``options`` are the config's keys ``seed``, ``threat``, ``bounds``, ``certify``, ``attack``, ``scenario``,
+    ``corruptions``, ``perturbations``, ``claims`` and ``evaluation``, each a dict or its settings object, and:
+
+    - ``shifts``: from names to anything that ``data`` may be, or to the config's description of a shift;
+    - ``classes``: the class names, in the order of the logits;
+    - ``limit``: the size of a seeded sample to evaluate;
+    - ``attacks``: your own attack functions, which join the worst case.
+    """
+    loaded = _as_loaded(network)
+    evaluator = evaluator_for(loaded.network, data, card=loaded.card, preprocessing=preprocessing_of(loaded), **options)
+    refuse_idle_claims(evaluator)
+    settings, folder = evaluator.plan.settings, None
+    if out is not None:
+        inputs = [loaded.sha256, *(named.fingerprint for named in evaluator.suite.sets)]
+        config = settings.model_dump(mode="json")
+        folder = claim_folder(Path(out), name="", config=config, inputs=inputs, overwrite=overwrite)
+    world = World(device_of(loaded.network) if device is None else torch.device(device))
+    report = evaluator(loaded.network, model=details_of(loaded), world=world, out=folder)
+    report = concluded(report, settings.claims, notes=loaded.notes)
+    if folder:
+        save(report, folder)
+    return report
+
+
+def preprocessing_of(loaded: LoadedModel) -> Preprocessing:
+    return Preprocessing(loaded.card.shape, loaded.resize, loaded.interpolation or "bilinear")
+
+
+def _as_loaded(network: nn.Module | LoadedModel) -> LoadedModel:
+    if isinstance(network, LoadedModel):
+        return network
+    if not isinstance(network, nn.Module):
+        raise InputError(
+            f"expected a torch.nn.Module, not a {type(network).__name__}; robustlit.load_model reads files"
+        )
+    plain, card = network_and_card(network)
+    return LoadedModel(plain, card, weights_digest(plain), source=type(network).__name__)

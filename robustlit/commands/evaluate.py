@@ -1,0 +1,116 @@
+"""``robustlit evaluate``."""
+
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric import Fabric
+
+from robustlit.callbacks.checkpoints import BEST
+from robustlit.commands.api import preprocessing_of
+from robustlit.commands.devices import checked_by_lightning, placement, quieten_lightning
+from robustlit.commands.finish import concluded, details_of, publish, refuse_idle_claims
+from robustlit.commands.folder import CHECKPOINTS, claim_folder
+from robustlit.config import Config, Request
+from robustlit.data import load_test_set
+from robustlit.errors import InputError
+from robustlit.evaluation.evaluator import Evaluator
+from robustlit.evaluation.options import fit_to_network, with_noise_of
+from robustlit.evaluation.report import Report, Snapshot
+from robustlit.evaluation.world import World
+from robustlit.models import Card, LoadedModel, load_model, read_card
+from robustlit.reporting.tracking import Tracker
+from robustlit.settings.claims import Claim
+
+# A checkpoint is untrusted: it may say which images to read, but not what to download, import or upload.
+_INHERITED_DATA = ("name", "path", "root", "size", "match", "mask", "block", "split_seed", "held_out")
+
+
+def evaluate(model: str, request: Request) -> Report:
+    """Evaluate a model, or all the checkpoints of a run, whose selected one the report is about."""
+    quieten_lightning()
+    source, *others = _checkpoints(model)
+    card = read_card(source)
+    config = with_noise_of(card, request.config(_inherited(card, request)))
+    if not (config.data.name or config.data.path):
+        raise InputError(f"{model} does not say which images it is for; add data.name or data.path")
+    if config.corruptions.baseline == "standard":
+        raise InputError("corruptions.baseline=standard trains a model; here, name a checkpoint or a report")
+    with checked_by_lightning():
+        fabric = Fabric(**placement(config.trainer))
+
+    loaded, evaluator = _prepare(source, config, reused=bool(others))
+    refuse_idle_claims(evaluator)
+    evaluator.check(loaded.network)
+    fabric.launch()
+    world = World.of_running_job(fabric.device)
+    settings = config.model_dump(mode="json", exclude={"method", "optimizer", "checkpoints"})
+    inputs = [loaded.sha256, others, *(named.fingerprint for named in evaluator.suite.sets)]
+    where: dict[str, Any] = {
+        "name": f"evaluate-{Path(model).stem}",
+        "overwrite": config.overwrite,
+        "keep": Path(source),
+    }
+    out = world.from_leader(lambda: claim_folder(config.out, config=settings, inputs=inputs, **where))
+
+    with Tracker(config.wandb, out, settings, job="evaluate") as tracker:
+        history = _history(others, loaded, config, evaluator, world, out)
+        report = evaluator(loaded.network, model=details_of(loaded), world=world, out=out)
+        if history:
+            history.append(Snapshot(checkpoint=Path(source).name, step=loaded.step or 0, metrics=report.metrics))
+        stated = [Claim.parse(claim, source=f"a claim in {source}") for claim in card.config.get("claims", ())]
+        history.sort(key=lambda snapshot: snapshot.step)
+        report = concluded(report, [*stated, *config.claims], notes=loaded.notes, config=settings, history=history)
+        world.from_leader(lambda: publish(report, out))
+        tracker.log_report(report)
+    return report
+
+
+def _checkpoints(model: str) -> list[str]:
+    """The model itself, or a run's selected checkpoint followed by its others."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        return [model]
+    folder = folder / CHECKPOINTS if (folder / CHECKPOINTS).is_dir() else folder
+    files = sorted(folder.glob("*.ckpt"), key=lambda file: (file.name != BEST, file.name))
+    if not files:
+        raise InputError(f"{model} holds no .ckpt file")
+    if files[0].name != BEST and len(files) > 1:
+        raise InputError(f"{model} has no {BEST} to say which checkpoint was selected; name one of its files")
+    return list(map(str, files))
+
+
+def _inherited(card: Card, request: Request) -> dict[str, Any]:
+    data = card.config.get("data")
+    defaults: dict[str, Any] = {
+        "data": {key: data[key] for key in _INHERITED_DATA if key in data} if isinstance(data, dict) else {},
+        "threat": card.threat and card.threat.model_dump(),
+    }
+    return defaults | ({"scenario": card.scenarios} if request.tree.get("threat", card.threat) else {})
+
+
+def _prepare(source: str, config: Config, *, reused: bool) -> tuple[LoadedModel, Evaluator]:
+    images = load_test_set(config.data)
+    loaded = load_model(source, config.model, shape=images.shape, classes=len(images.classes))
+    fit = preprocessing_of(loaded)
+    if fit.shape:
+        images = load_test_set(config.data, preprocessing=fit)
+    by_position = config.data.match == "position"
+    clean = fit_to_network(
+        images, loaded.network, classes=loaded.card.classes, preprocessing=fit, by_position=by_position
+    )
+    return loaded, Evaluator(clean, config, source=config.data, preprocessing=fit, reused=reused)
+
+
+def _history(
+    sources: list[str], selected: LoadedModel, config: Config, evaluator: Evaluator, world: World, out: Path
+) -> list[Snapshot]:
+    history: dict[int, Snapshot] = {}
+    clean = evaluator.suite.clean.images
+    for source in sources:
+        loaded = load_model(source, config.model, shape=clean.shape, classes=len(clean.classes))
+        if loaded.card != selected.card:
+            raise InputError(f"{source} is from another run than {selected.source}; evaluate them one by one")
+        if (step := loaded.step or 0) != selected.step and step not in history:
+            metrics = evaluator(loaded.network, world=world, out=out, brief=True).metrics
+            history[step] = Snapshot(checkpoint=Path(source).name, step=step, metrics=metrics)
+    return list(history.values())

@@ -1,0 +1,182 @@
+"""``robustlit train``."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from lightning.pytorch.loggers import CSVLogger, Logger
+from lightning.pytorch.utilities import rank_zero_only
+from torch import nn
+
+from robustlit.callbacks import AtomicCheckpointIO, EvaluateCheckpoints, RunCheckpoints
+from robustlit.callbacks.checkpoints import BEST, KEPT, LAST
+from robustlit.commands.devices import checked_by_lightning, placement, quieten_lightning
+from robustlit.commands.finish import concluded, details_of, publish, refuse_idle_claims
+from robustlit.commands.folder import BASELINE, CHECKPOINTS, HISTORY, claim_folder
+from robustlit.config import Config
+from robustlit.data import ImageSet, Preprocessing, TrainingSets, load_test_set, load_training_sets, pin_splits
+from robustlit.data.datamodule import ImageDataModule
+from robustlit.errors import InputError
+from robustlit.evaluation.evaluator import Evaluator
+from robustlit.evaluation.options import with_noise_of
+from robustlit.evaluation.report import Report
+from robustlit.evaluation.world import World
+from robustlit.models import Card, LoadedModel, build_network, load_model
+from robustlit.modules import RobustModule, build_module
+from robustlit.reporting.tracking import Tracker
+from robustlit.seeding import derive_seed
+from robustlit.settings.methods import Standard
+from robustlit.settings.optimizer import OptimizerSettings
+
+_log = logging.getLogger(__name__)
+_STATISTICS_SAMPLE = 2000
+
+
+def train(config: Config, *, name: str) -> Report:
+    """Train, or go on training, and evaluate the checkpoint that did best on the validation images."""
+    quieten_lightning()
+    config = _pinned(config)
+    sets = load_training_sets(config.data, seed=config.seed)
+    module = _module(config, sets.train)
+    trains_baseline = config.corruptions.baseline == "standard" and config.corruptions.source != "none"
+    final, curves = _evaluators(config, sets.train, module)
+    refuse_idle_claims(final, baseline_to_come=trains_baseline)
+    final.check(module.network)
+    data = ImageDataModule(sets, config.data, seed=config.seed, filling=module.filling)
+    _trainer(config, len(sets.train), callbacks=[], loggers=[])  # refused before there is a folder
+
+    settings = config.model_dump(mode="json")
+    inputs = [sets.train.digest(), sets.train.labels.tolist(), *(named.fingerprint for named in final.suite.sets)]
+    leads = rank_zero_only.rank == 0
+    out = claim_folder(config.out, name=name, config=settings, inputs=inputs, overwrite=config.overwrite, leads=leads)
+    with Tracker(config.wandb, out, settings, job="train", resume=True) as tracker:
+        if trains_baseline:
+            baseline = _train_baseline(config, sets, out / BASELINE)
+            for evaluator in (final, curves):
+                evaluator.relate_to(baseline.network, name="standard training")
+        watcher = EvaluateCheckpoints(curves, pattern=KEPT, record=out / HISTORY)
+        watchers = [watcher] if config.checkpoints.count else []
+        best, world = _fit(module, data, config, sets, out, callbacks=watchers, logger=tracker.logger or None)
+        report = final(best.network, model=details_of(best), world=world, out=out)
+        report = concluded(report, config.claims, config=settings, history=watcher.history)
+        if module.engine_name:
+            report = report.model_copy(update={"model": report.model.model_copy(update={"engine": module.engine_name})})
+        world.from_leader(lambda: publish(report, out))
+        tracker.log_report(report)
+        for file in (LAST, BEST):
+            tracker.log_checkpoint(out / CHECKPOINTS / file, best=file == BEST)
+    return report
+
+
+def _pinned(config: Config) -> Config:
+    """The config as its checkpoints state it, so that they mean the same from any folder and under any seed."""
+    assert config.method
+    data = pin_splits(config.data, seed=config.seed)
+    if data.path:
+        data = data.model_copy(update={"path": str(Path(data.path).expanduser().resolve())})
+    claims = tuple(claim.pinned(data=data.name or data.path, threat=config.threat) for claim in config.claims)
+    pinned = config.model_copy(update={"data": data, "claims": claims})
+    return with_noise_of(Card(sigma=config.method.noise(config.threat)), pinned)
+
+
+def _module(config: Config, train: ImageSet) -> RobustModule:
+    assert config.method
+    if config.method.needs_scenario and len(config.scenario) > 1:
+        _log.info("%s defends the first scenario, %s", config.method.name, config.scenario[0].name)
+    if config.model.classes or config.model.shape or config.model.resize:
+        raise InputError(
+            "model.classes, model.shape and model.resize describe a trained model; training takes data.size"
+        )
+    # Where and how the run was started is no part of the model.
+    stated = config.model_dump(mode="json", exclude={"out", "overwrite", "wandb"})
+    card = Card(scenarios=config.scenario, classes=train.classes, shape=train.shape, model=config.model, config=stated)
+    return build_module(
+        _network(config, train),
+        config.method,
+        threat=config.threat,
+        game=config.scenario[0].resolve(train.classes) if config.method.needs_scenario and config.scenario else None,
+        optimizer=config.optimizer,
+        bounds=config.bounds,
+        card=card,
+        seed=config.seed,
+    )
+
+
+def _network(config: Config, train: ImageSet) -> nn.Module:
+    pixels = max(min(_STATISTICS_SAMPLE, 2**25 // torch.Size(train.shape).numel()), 2)
+    std, mean = torch.std_mean(train.sample(pixels, seed=config.seed).batch(slice(None)).images, dim=(0, 2, 3))
+    torch.manual_seed(derive_seed(config.seed, "weights"))
+    return build_network(config.model, shape=train.shape, classes=len(train.classes), mean=mean, std=std)
+
+
+def _evaluators(config: Config, train: ImageSet, module: RobustModule) -> tuple[Evaluator, Evaluator]:
+    """One for the selected checkpoint, and a cheap one for the curves."""
+    if config.corruptions.baseline == "standard":
+        config = config.model_copy(update={"corruptions": config.corruptions.model_copy(update={"baseline": "none"})})
+    clean = load_test_set(config.data, classes=train.classes, preprocessing=Preprocessing(train.shape))
+    final = Evaluator(clean, config, source=config.data, reused=True)
+    # In forward passes: training takes three an image, and an evaluated image one a set, or hundreds if attacked.
+    per_image = sum(
+        (1500 if config.sigma else 200) if named.measured and not named.corruption else 5 if config.sigma else 1
+        for named in final.suite.sets
+    )
+    affordable = _epochs(config, len(train), 1) * len(train) // (per_image * (config.checkpoints.count + 1))
+    sample = config.checkpoints.sample or min(max(affordable, 30), 1000)
+    return final, Evaluator(clean, config.for_curves(sample), source=config.data, cap=sample)
+
+
+def _train_baseline(config: Config, sets: TrainingSets, out: Path) -> LoadedModel:
+    """The same network, trained the standard way on the same images, unaugmented."""
+    changes = {
+        "method": Standard(),
+        "optimizer": OptimizerSettings(),
+        "data": config.data.model_copy(update={"augment": ()}),
+        "trainer": config.trainer.model_copy(update={"max_epochs": None, "min_epochs": None, "min_steps": None}),
+        "checkpoints": config.checkpoints.model_copy(update={"count": 0}),
+        "claims": (),
+    }
+    plain = config.model_copy(update=changes)
+    return _fit(_module(plain, sets.train), ImageDataModule(sets, plain.data, seed=plain.seed), plain, sets, out)[0]
+
+
+def _fit(
+    module: RobustModule,
+    data: ImageDataModule,
+    config: Config,
+    sets: TrainingSets,
+    out: Path,
+    *,
+    callbacks: Sequence[Callback] = (),
+    logger: Logger | None = None,
+) -> tuple[LoadedModel, World]:
+    folder = out / CHECKPOINTS
+    saver = RunCheckpoints(folder, count=config.checkpoints.count)
+    loggers = [CSVLogger(out, name="logs"), *([logger] if logger else [])]
+    trainer = _trainer(config, len(sets.train), callbacks=[*callbacks, saver], loggers=loggers)
+    last = folder / LAST if (folder / LAST).is_file() else None
+    if trainer.is_global_zero:
+        _log.info("%s %s in %s", "Resuming" if last else "Training", module.method.name, out)
+    trainer.fit(module, datamodule=data, ckpt_path=last, weights_only=True)
+    return load_model(folder / BEST, config.model), World.of_running_job(trainer.strategy.root_device)
+
+
+def _trainer(config: Config, images: int, *, callbacks: list[Callback], loggers: list[Logger]) -> Trainer:
+    options: dict[str, Any] = {"enable_progress_bar": sys.stdout.isatty(), "enable_checkpointing": bool(callbacks)}
+    options |= config.trainer.model_dump(exclude_none=True) | placement(config.trainer)
+    with checked_by_lightning():
+        trainer = Trainer(**options, callbacks=callbacks, logger=loggers, plugins=[AtomicCheckpointIO()])
+    if config.trainer.max_epochs is None and config.trainer.max_steps in (None, -1):
+        trainer.fit_loop.max_epochs = _epochs(config, images, trainer.num_devices * trainer.num_nodes)
+    return trainer
+
+
+def _epochs(config: Config, images: int, processes: int) -> int:
+    assert config.method
+    batch_size = config.data.batch_size * processes
+    if (steps := config.trainer.max_steps or -1) > 0:
+        return steps * batch_size // images + 1
+    return config.trainer.max_epochs or config.method.default_epochs(images, batch_size)

@@ -1,0 +1,100 @@
+"""Layering what the user typed: a recipe or file, then dotted overrides."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from robustlit.config.schema import Config
+from robustlit.errors import InputError, nearest
+from robustlit.files import parse_yaml, read_yaml, shipped
+
+Tree = dict[str, Any]
+
+# Naming one of these keys chooses anew, so what an earlier layer said under the other no longer applies.
+_ALTERNATIVES = {"data": ("name", "path"), "model": ("name", "factory")}
+
+
+def recipes() -> dict[str, str]:
+    """The shipped recipes, with the description on each one's second line."""
+    files = sorted(shipped().glob("*.yaml"))
+    return {file.stem: file.read_text(encoding="utf-8").splitlines()[1].lstrip("# ") for file in files}
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for, before any default."""
+
+    tree: Tree
+
+    @classmethod
+    def read(cls, source: str | None, overrides: Sequence[str] = ()) -> Request:
+        base = read_yaml(_locate(source)) if source else {}
+        tree = _layered(_spelled_out(base), _spelled_out(reduce(_merged, map(_override, overrides), {})))
+        try:
+            resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
+        except OmegaConfBaseException as error:
+            raise InputError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from error
+        return cls(resolved)
+
+    def config(self, defaults: Tree | None = None) -> Config:
+        """The checked config. ``defaults`` may come from a checkpoint, so nothing in them is ever interpolated."""
+        return Config.parse(_layered(defaults or {}, self.tree))
+
+    def check(self) -> None:
+        """Refuse at once whatever is wrong for any checkpoint, which may still supply the threat."""
+        self.config({"threat": {"norm": "l2", "eps": 0}})
+
+
+def _locate(source: str) -> Path:
+    if Path(source).is_file():
+        return Path(source)
+    if source in (names := recipes()):
+        return shipped() / f"{source}.yaml"
+    raise InputError(f"{source!r} is neither a file nor a recipe; {nearest(Path(source).stem, names)}")
+
+
+def _override(argument: str) -> Tree:
+    key, equals, text = argument.removeprefix("--").partition("=")
+    if not (key and equals):
+        raise InputError(f"expected key=value, not {argument!r}")
+    # Only lists, mappings, quoted text and plain constants are YAML: `out=007` and `out=a #1` are folder names.
+    value = parse_yaml(text, source=key) if text[:1] in "[{'\"" or text.lower() in ("null", "true", "false") else text
+    for number in (int, float):
+        try:
+            if str(number(text)) == text:
+                value = number(text)
+        except ValueError:
+            continue
+    return reduce(lambda inner, part: {part: inner}, reversed(key.split(".")), value)
+
+
+def _spelled_out(tree: Tree) -> Tree:
+    """``model: cnn7`` is short for ``model: {name: cnn7}``, and a group with nothing under it says nothing."""
+    groups = {key: value for key, value in tree.items() if value is not None or key in ("threat", "scenario")}
+    return groups | {key: {"name": tree[key]} for key in ("data", "model", "method") if isinstance(tree.get(key), str)}
+
+
+def _layered(base: Tree, top: Tree) -> Tree:
+    base = dict(base)
+    for group in ("data", "model", "method"):
+        old, new = base.get(group), top.get(group)
+        if not (isinstance(old, dict) and isinstance(new, dict)):
+            continue
+        if group == "method":
+            base[group] = old if new.get("name", old.get("name")) == old.get("name") else {}
+        elif any(new.get(key) not in (None, old.get(key)) for key in _ALTERNATIVES[group]):
+            base[group] = {key: value for key, value in old.items() if key not in _ALTERNATIVES[group]}
+    return _merged(base, top)
+
+
+def _merged(base: Any, top: Any) -> Any:
+    if not (isinstance(base, Mapping) and isinstance(top, Mapping)):
+        return top
+    return {**base, **{key: _merged(base.get(key), value) for key, value in top.items()}}

@@ -1,0 +1,23 @@
+"""The whole config of a command."""
+
+from robustlit.settings.data import DataSettings
+from robustlit.settings.evaluation import EvaluationSettings, Location
+from robustlit.settings.methods import MethodSettings
+from robustlit.settings.model import ModelSettings
+from robustlit.settings.optimizer import OptimizerSettings
+from robustlit.settings.trainer import CheckpointSettings, TrainerSettings
+from robustlit.settings.wandb import WandbSettings
+
+
+class Config(EvaluationSettings):
+    out: Location | None = None
+    """The run folder; a new one under `runs/` by default. The same command there again resumes it."""
+    overwrite: bool = False
+    """Replace a different run that is in `out`."""
+    data: DataSettings = DataSettings()
+    model: ModelSettings = ModelSettings()
+    method: MethodSettings | None = None
+    optimizer: OptimizerSettings = OptimizerSettings()
+    trainer: TrainerSettings = TrainerSettings()
+    checkpoints: CheckpointSettings = CheckpointSettings()
+    wandb: WandbSettings = WandbSettings()

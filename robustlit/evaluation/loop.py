@@ -1,0 +1,182 @@
+"""The one loop: test sets and measures in, per-image results out."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache, lru_cache
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from robustlit.data import Batch, ImageSet
+from robustlit.errors import RobustlitError, SoundnessError
+from robustlit.evaluation.examiner import Examiner, Example, Findings
+from robustlit.evaluation.gallery import Gallery
+from robustlit.evaluation.plan import Plan
+from robustlit.evaluation.report import Picture
+from robustlit.evaluation.results import Answers, SetResults
+from robustlit.evaluation.store import Piece, Store
+from robustlit.evaluation.suite import NamedSet, Suite
+from robustlit.evaluation.world import World
+from robustlit.files import replacing
+from robustlit.progress import progress_bar
+from robustlit.seeding import derive_seed
+
+
+class Task(NamedTuple):
+    """Some rows of sets that share their source images."""
+
+    sets: Sequence[NamedSet]
+    start: int
+    stop: int
+    measure: bool
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        indices = self.sets[0].images.indices[self.start : self.stop].tolist()
+        return [(named.name, named.fingerprint) for named in self.sets], indices, self.measure
+
+    @property
+    def size(self) -> int:
+        return len(self.sets) * (self.stop - self.start)
+
+
+class Loop:
+    """Runs one network over a suite. The tasks are the same for any number of processes, and so are the results."""
+
+    def __init__(
+        self, network: nn.Module, plan: Plan, suite: Suite, world: World, *, store: Store | None, out: Path | None
+    ) -> None:
+        self.network, self.plan, self.suite, self.world, self.store, self.out = network, plan, suite, world, store, out
+        clean = suite.clean.images
+        self.batch_size = plan.settings.evaluation.batch_size or _default_batch_size(clean.shape, plan)
+        self.fits = self.batch_size
+        self.gallery = Gallery(clean.classes, plan.named_games)
+        self.examiner = cache(self._build_examiner)
+        self._read = lru_cache(maxsize=1)(self._read_rows)
+
+    def run(self) -> tuple[dict[str, SetResults], list[Picture]]:
+        """Each set's results in the order of its images' indices, on every process."""
+        pieces = [piece for share in self.world.gather(self._run_share) for piece in share]
+        parts: dict[str, list[Answers]] = defaultdict(list)
+        for piece in pieces:
+            rows = len(piece.results) // len(piece.sets)
+            for place, name in enumerate(piece.sets):
+                parts[name].append(piece.results[place * rows : (place + 1) * rows])
+        results = {named.name: SetResults.of(parts[named.name]) for named in self.suite.sets}
+        return results, [picture for piece in pieces for picture in piece.pictures]
+
+    def _run_share(self) -> list[Piece]:
+        chunks = list(self._chunks())
+        tasks = [task for chunk in chunks for task in chunk]
+        # A process keeps a chunk's tasks together, to decode it once, unless that would leave others idle.
+        shares = chunks if len(chunks) >= 8 * self.world.size else [[task] for task in tasks]
+        mine = [task for share in shares[self.world.rank :: self.world.size] for task in share]
+        pieces = []
+        with progress_bar("Evaluating", total=sum(task.size for task in mine), show=self.world.leads) as bar:
+            for task in mine:
+                if (piece := self.store and self.store.load(task.key)) is None:
+                    piece = self._run_task(task)
+                    if self.store:
+                        self.store.save(task.key, piece)
+                pieces.append(piece)
+                bar.update(task.size)
+        return pieces
+
+    def _chunks(self) -> Iterator[list[Task]]:
+        """The tasks on each run of source images."""
+        families: dict[ImageSet, list[NamedSet]] = defaultdict(list)
+        for named in self.suite.sets:
+            families[named.images].append(named)
+        for sets in families.values():
+            edges = sorted({0, *(edge for named in sets for edge in (named.measured, named.count))})
+            starts = [start for low, high in pairwise(edges) for start in range(low, high, self.batch_size)]
+            for start, stop in pairwise([*starts, edges[-1]]):
+                measured = [named for named in sets if start < named.measured]
+                classified = [named for named in sets if named.measured <= start < named.count]
+                tasks = [Task(pack, start, stop, True) for pack in self._packs(measured, stop - start)]
+                yield tasks + [Task(classified, start, stop, False)] * bool(classified)
+
+    def _packs(self, sets: Sequence[NamedSet], rows: int) -> list[Sequence[NamedSet]]:
+        """Small samples of several sets share a batch."""
+        step = max(self.batch_size // rows, 1)
+        return [sets[first : first + step] for first in range(0, len(sets), step)]
+
+    def _run_task(self, task: Task) -> Piece:
+        source, rows = task.sets[0].images, task.stop - task.start
+        results, pictures = [], []
+        for pack in self._packs(task.sets, rows):
+            batches = [named.finish(self._read(source, task.start, task.stop)) for named in pack]
+            # Versions of one image draw apart, so that their smoothing certificates fail independently.
+            streams = torch.cat([b.indices + _stream_offset(named) for named, b in zip(pack, batches, strict=True)])
+            batch = Batch(*map(torch.cat, zip(*batches, strict=True)))
+            findings = self._examine(self.examiner(source.competing), batch, streams, task.measure)
+            results.append(findings.results)
+            for place, (named, own) in enumerate(zip(pack, batches, strict=True)):
+                part = findings.rows(place * rows, (place + 1) * rows)
+                self._keep_examples(named, own, part.examples)
+                pictures += self.gallery.collect(named, own, part)
+        return Piece([named.name for named in task.sets], type(results[0]).join(results), pictures)
+
+    def _examine(self, examiner: Examiner, batch: Batch, streams: Tensor, measure: bool) -> Findings:
+        parts: list[Findings] = []
+        done = 0
+        while done < len(streams):
+            rows = slice(done, min(done + self.fits, len(streams)))
+            try:
+                parts.append(examiner.examine(batch.rows(rows), streams[rows], measure=measure))
+                done = rows.stop
+            except torch.OutOfMemoryError as error:
+                self.fits = (rows.stop - done) // 2
+                if not self.fits:
+                    raise RobustlitError("the device's memory does not hold the work on even one image") from error
+        return Findings.join(parts)
+
+    def _keep_examples(self, named: NamedSet, batch: Batch, examples: list[Example]) -> None:
+        contradictions = [example for example in examples if example.contradicts_proof]
+        if contradictions and self.plan.sigma is None:
+            first, path = contradictions[0], (self.out or Path()) / "broken_certificate.npz"
+            _save_examples(path, batch, contradictions)
+            raise SoundnessError(
+                f"{first.attack} broke the certificate of image {int(batch.indices[first.row])} in {named.name}, "
+                f"so no figure is reported; the example is in {path}"
+            )
+        if examples and self.out and self.plan.settings.attack.save:
+            _save_examples(self.out / "examples" / named.name / f"{int(batch.indices[0])}.npz", batch, examples)
+
+    def _read_rows(self, images: ImageSet, start: int, stop: int) -> Batch:
+        return images.batch(slice(start, stop)).to(self.world.device)
+
+    def _build_examiner(self, competing: tuple[int, ...] | None) -> Examiner:
+        clean = self.suite.clean.images
+        chosen = torch.tensor(sorted(competing or range(len(clean.classes))), device=self.world.device)
+        return Examiner(self.network, self.plan, shape=clean.shape, classes=len(clean.classes), competing=chosen)
+
+
+def _default_batch_size(shape: tuple[int, int, int], plan: Plan) -> int:
+    # A smoothed image is many draws, and a batch is what an interruption loses.
+    return max(1, min(2**22 // math.prod(shape), 256 if plan.sigma else 512))
+
+
+def _stream_offset(named: NamedSet) -> int:
+    return 0 if named.kind == "clean" else derive_seed(named.name) % 2**28 << 32
+
+
+def _save_examples(path: Path, batch: Batch, examples: list[Example]) -> None:
+    own = batch.rows(torch.tensor([example.row for example in examples])).to(torch.device("cpu"))
+    with replacing(path) as draft, draft.open("wb") as file:
+        np.savez(
+            file,
+            index=own.indices.numpy(),
+            label=own.labels.numpy(),
+            image=own.images.numpy(),
+            example=torch.stack([example.image for example in examples]).numpy(),
+            prediction=[example.target for example in examples],
+            attack=[example.attack for example in examples],
+        )

@@ -1,0 +1,59 @@
+"""The measures of one evaluation, with every default decided."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from robustlit.errors import InputError
+from robustlit.models import import_function
+from robustlit.scenario import Game, load_scenario
+from robustlit.settings.evaluation import EvaluationSettings
+from robustlit.threat import Threat
+
+UNTARGETED = "untargeted"
+ORDINARY_GAMES = ("targeted", UNTARGETED)
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: EvaluationSettings
+    games: tuple[Game, ...]
+    custom_attacks: tuple[Callable[..., Tensor], ...]
+
+    @classmethod
+    def of(cls, settings: EvaluationSettings, classes: Sequence[str], attacks: Sequence[Callable[..., Tensor]]) -> Plan:
+        if settings.certify.method == "smoothing" and settings.certify.sigma is None:
+            raise InputError("certify.method=smoothing needs certify.sigma, as this model does not state its noise")
+        scenarios = {scenario.name: scenario for scenario in settings.scenario}
+        if scenarios:
+            # A group figure says little without the ordinary ones beside it.
+            scenarios |= {name: load_scenario(name) for name in ORDINARY_GAMES}
+        games = tuple(scenario.resolve(classes) for scenario in scenarios.values())
+        return cls(settings, games, (*map(import_function, settings.attack.custom), *attacks))
+
+    @property
+    def sigma(self) -> float | None:
+        return self.settings.sigma
+
+    @property
+    def certified_threat(self) -> Threat | None:
+        return None if self.settings.certify.method == "none" else self.settings.threat
+
+    @property
+    def attacked_threat(self) -> Threat | None:
+        threat, attack = self.settings.threat, self.settings.attack
+        if threat is None or (attack.suite == "none" and not self.custom_attacks):
+            return None
+        return threat if attack.eps is None else threat.at(attack.eps)
+
+    @property
+    def measures(self) -> bool:
+        """Whether there is more to find than accuracy."""
+        return bool(self.certified_threat or self.attacked_threat)
+
+    @property
+    def named_games(self) -> tuple[Game, ...]:
+        return tuple(game for game in self.games if game.name not in ORDINARY_GAMES)

@@ -1,0 +1,119 @@
+"""Figures over all the corrupted sets: mCE, and every other measure's mean."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from robustlit.evaluation.figures import Flags, confused_pairs, counterpart, measured_details, outcomes
+from robustlit.evaluation.plan import Plan
+from robustlit.evaluation.report import CorruptionDetails, Figure, SetDetails
+from robustlit.evaluation.results import Answers, Measures, SetResults
+from robustlit.evaluation.suite import Suite, short_hash
+from robustlit.metrics import Baseline, MeanCorruptionError, bounded_mean
+
+
+class NamedBaseline(NamedTuple):
+    name: str
+    errors: Baseline
+
+
+class Pooled(NamedTuple):
+    figures: dict[str, Figure]
+    """Under keys that follow ``corruptions/``."""
+    corruptions: CorruptionDetails
+    details: SetDetails | None
+
+
+def pool(
+    suite: Suite,
+    results: Mapping[str, SetResults],
+    figures: Mapping[str, Mapping[str, Figure]],
+    plan: Plan,
+    baseline: NamedBaseline | None,
+) -> Pooled:
+    """Each of the family's corruptions counts alike, and within it each severity. Extras are left out."""
+    kinds = {named.name: named.corruption for named in suite.sets if named.corruption}
+    names, severities = zip(*kinds.values(), strict=True)
+    errors = baseline and baseline.errors
+    metric = MeanCorruptionError(names, severities, errors, family=suite.family, sync_on_compute=False)
+    for name, corruption in kinds.items():
+        metric.update(*corruption, *_judged(results[name].answers))
+    first, clean = suite.corrupted[0], results["clean"].answers
+    metric.update_clean(*_judged(clean[counterpart(first, results[first.name].answers, clean)]))
+    count = min(len(results[name].answers) for name in kinds)
+    pooled = {
+        key.replace("/mean_error", "/error"): Figure(value=float(value), n=count)
+        for key, value in metric.compute().items()
+        if key.removesuffix("/error") not in {name.removeprefix("corruptions/") for name in kinds}
+    }
+    corruptions = CorruptionDetails(
+        source=plan.settings.corruptions.source,
+        generated=bool(first.maker),
+        partial=metric.is_partial(),
+        categories=metric.categories,
+        baseline=baseline and baseline.name,
+    )
+    averaged = {name: corruption for name, corruption in kinds.items() if corruption.name in metric.categories}
+    if not averaged:
+        return Pooled(pooled, corruptions, None)
+
+    levels = Counter(corruption.name for corruption in averaged.values())
+    weights = np.array([1 / (len(levels) * levels[corruption.name]) for corruption in averaged.values()])
+    flags = [outcomes(results[name], plan) for name in averaged]
+    aligned = all(np.array_equal(results[name].answers.index, results[first.name].answers.index) for name in averaged)
+    for key in figures[next(iter(averaged))]:
+        if all(key in figures[name] for name in averaged):
+            members = [found[key] for found in flags] if aligned and key in flags[0] else None
+            pooled[key] = _mean([figures[name][key] for name in averaged], weights, members)
+    if aligned:
+        wrong = [~found["accuracy"] for found in flags]
+        pooled["mean_error"] = _weighted(wrong, weights, pooled["mean_error"].value)
+        if errors and "mce" in pooled:
+            asked = {name: [c.severity for c in averaged.values() if c.name == name] for name in levels}
+            theirs = np.array([errors.error(c.name, asked[c.name]) for c in averaged.values()])
+            pooled["mce"] = _weighted(wrong, weights / theirs, pooled["mce"].value)
+    return Pooled(pooled, corruptions, _details(suite, [results[name] for name in averaged], plan))
+
+
+def _judged(answers: Answers) -> tuple[torch.Tensor, torch.Tensor]:
+    return torch.from_numpy(answers.prediction), torch.from_numpy(answers.label)
+
+
+def _mean(figures: Sequence[Figure], weights: np.ndarray, flags: Sequence[Flags] | None) -> Figure:
+    value = float(np.average([figure.value for figure in figures], weights=weights))
+    if flags and len(set(map(len, flags))) == 1:
+        return _weighted(flags, weights, value)
+    # The sets share their images. The mean of their intervals is what holds if their errors coincide, the worst case.
+    intervals = [figure.interval for figure in figures if figure.interval]
+    ends = np.average(intervals, axis=0, weights=weights).tolist() if len(intervals) == len(figures) else None
+    return Figure(value=value, n=round(fmean(figure.n for figure in figures)), interval=ends)
+
+
+def _weighted(flags: Sequence[Flags], weights: np.ndarray, value: float) -> Figure:
+    """The interval counts each image once, with its mean over the sets."""
+    _, n, (low, high) = bounded_mean(torch.from_numpy(weights @ np.stack(flags)), most=weights.sum())
+    return Figure(value=value, n=n, interval=(min(low, value), max(high, value)))
+
+
+def _details(suite: Suite, results: Sequence[SetResults], plan: Plan) -> SetDetails:
+    first, classes = suite.corrupted[0], suite.clean.images.classes
+    answers = Answers.join([found.answers for found in results])
+    measured = [found.measures for found in results if found.measures is not None]
+    measures = Measures.join(measured) if measured else None
+    details = SetDetails(
+        kind="corruption",
+        origin={"name": suite.family},
+        generated=bool(first.maker),
+        fingerprint=short_hash(*(named.fingerprint for named in suite.corrupted)),
+        digest=short_hash(*(named.digest for named in suite.corrupted)),
+        size=first.size,
+        confused_pairs=confused_pairs(answers, measures, classes, plan),
+    )
+    if measures is None:
+        return details
+    # A curve's intervals would count each image once for every set.
+    return details.model_copy(update=measured_details(measures, classes, plan) | {"curve": []})

@@ -1,0 +1,92 @@
+"""What was found for each image. Every figure is a count over these."""
+
+from __future__ import annotations
+
+import csv
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from robustlit.files import replacing
+
+
+@dataclass(frozen=True, eq=False)
+class Answers:
+    """What the deployed classifier said."""
+
+    index: NDArray[np.int64]
+    label: NDArray[np.int64]
+    prediction: NDArray[np.int64]
+    """Negative where it abstains."""
+    confidence: NDArray[np.float32]
+    """The softmax probability of the prediction; NaN for a smoothed or random classifier."""
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, rows: NDArray | slice) -> Self:
+        return type(self)(**{name: column[rows] for name, column in vars(self).items()})
+
+    @classmethod
+    def join(cls, parts: Sequence[Answers]) -> Self:
+        """The parts end to end, with the columns of this class."""
+        return cls(**{name: np.concatenate([vars(part)[name] for part in parts]) for name in cls.__dataclass_fields__})
+
+    def by_index(self) -> Self:
+        return self[self.index.argsort(kind="stable")]
+
+    @property
+    def correct(self) -> NDArray[np.bool_]:
+        return self.prediction == self.label
+
+
+@dataclass(frozen=True, eq=False)
+class Measures(Answers):
+    """What was also proved and broken."""
+
+    certified: NDArray[np.bool_]
+    radius: NDArray[np.float64]
+    proved_by: NDArray[np.str_]
+    attacked_prediction: NDArray[np.int64]
+    """A wrong class that the attack reached, or else the prediction."""
+    broken_by: NDArray[np.str_]
+    contradicted: NDArray[np.bool_]
+    """An attack contradicted a smoothing certificate, which was then withdrawn."""
+    reached: NDArray[np.bool_]
+    """(N, K) classes that some point of the ball was classified as; (N, 0) where no game needs them."""
+    ruled_out: NDArray[np.bool_]
+    """(N, K) classes that none can be; (N, 0) where no game needs them."""
+
+    @property
+    def survived(self) -> NDArray[np.bool_]:
+        return self.attacked_prediction == self.label
+
+
+@dataclass(frozen=True, eq=False)
+class SetResults:
+    """One set's images, in the order of their indices."""
+
+    answers: Answers
+    measures: Measures | None
+    """Of all those images, or of a sample."""
+
+    @classmethod
+    def of(cls, parts: Sequence[Answers]) -> SetResults:
+        measured = [part for part in parts if isinstance(part, Measures)]
+        return cls(Answers.join(parts).by_index(), Measures.join(measured).by_index() if measured else None)
+
+    def write_csv(self, path: Path, *, certified: bool, attacked: bool) -> None:
+        """One row an image. Classes are positions in the report's ``classes``; what was not measured is blank."""
+        table = {name: vars(self.answers)[name] for name in ("index", "label", "prediction")}
+        if self.measures is not None:
+            rows = np.searchsorted(self.answers.index, self.measures.index)
+            names = ("certified", "radius", "proved_by") * certified + ("attacked_prediction", "broken_by") * attacked
+            for name in names:
+                table[name] = np.full(len(self.answers), "", dtype=object)
+                table[name][rows] = vars(self.measures)[name].tolist()
+        with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([table, *zip(*(column.tolist() for column in table.values()), strict=True)])

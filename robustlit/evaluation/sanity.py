@@ -1,0 +1,41 @@
+"""Checks on the results as a whole, for figures that would mislead."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from scipy.special import bdtrc
+
+from robustlit.attacks import MOST_JUDGEMENTS
+from robustlit.errors import SoundnessError
+from robustlit.evaluation.plan import Plan
+from robustlit.evaluation.results import Answers, SetResults
+
+FALSE_ALARM = 1e-4
+
+
+def near_chance(clean: Answers, classes: int) -> list[str]:
+    accuracy, chance = clean.correct.mean(), 1 / classes
+    if accuracy > chance + min(chance / 2, 0.1) + 2 * np.sqrt(chance * (1 - chance) / len(clean)):
+        return []
+    return [
+        f"Clean accuracy is {accuracy:.1%}, near the {chance:.1%} of guessing. If the model is trained, check its "
+        "class order, and that it takes pixels in [0, 1]: model.mean and model.std add a normalisation."
+    ]
+
+
+def contradictions(results: Mapping[str, SetResults], plan: Plan) -> list[str]:
+    """Smoothing's certificates and its judge may each be wrong with probability alpha. More than that is a fault."""
+    measured = [found.measures for found in results.values() if found.measures is not None]
+    count = sum(int(measures.contradicted.sum()) for measures in measured)
+    if not count:
+        return []
+    exposed = count + sum(int((measures.certified | measures.ruled_out.any(axis=1)).sum()) for measures in measured)
+    alpha = plan.settings.certify.alpha
+    rate = min(alpha * (1 + MOST_JUDGEMENTS * (len(plan.games) + 2)), 1)
+    if bdtrc(count - 1, exposed, rate) < FALSE_ALARM:
+        raise SoundnessError(
+            f"attacks broke {count} of {exposed} smoothing certificates, more than alpha={alpha} allows"
+        )
+    return [
+        f"Attacks broke {count} of {exposed} smoothing certificates, as alpha={alpha} allows; those were withdrawn."
+    ]

@@ -1,0 +1,75 @@
+"""How steady the predictions are along perturbation sequences, as ImageNet-P measures it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import fmean
+
+import torch
+from torch import Tensor, nn
+
+from robustlit.corruptions import PERTURBATIONS, perturb
+from robustlit.data import ImageSet, load_perturbations
+from robustlit.evaluation.figures import figure
+from robustlit.evaluation.report import Figure, PerturbationDetails
+from robustlit.evaluation.world import World
+from robustlit.metrics import ALEXNET_FLIPS, bounded_mean, flip_shares, top_five_distances
+from robustlit.progress import progress_bar
+from robustlit.settings.data import SourceSettings
+
+_LARGEST = {"flip_probability": 1, "top5_distance": 18, "accuracy": 1}
+_FRAMES = 32
+
+
+class Sequences:
+    """The published sequences under ``source``, or generated ones of the ``clean`` images."""
+
+    def __init__(self, source: str, clean: ImageSet, data: SourceSettings, *, seed: int) -> None:
+        self.clean, self.seed = clean, seed
+        self.published = {}
+        if source != "generated":
+            found = load_perturbations(source, clean, root=data.root, download=data.download)
+            self.published = {name: videos.sample(len(clean), seed=seed) for name, videos in found.items()}
+        self.names = list(self.published or PERTURBATIONS)
+        partial = not set(PERTURBATIONS) <= set(self.names)
+        self.details = PerturbationDetails(source=source, generated=not self.published, partial=partial)
+
+    def figures(self, network: nn.Module, world: World, *, batch_size: int, imagenet: bool) -> dict[str, Figure]:
+        """Under keys that follow ``perturbations/``. Only on ImageNet is there an mFR."""
+        shares = world.gather(lambda: self._measure(network, world, max(batch_size // _FRAMES, 1)))
+        figures = {}
+        for name in self.names:
+            for measure, most in _LARGEST.items():
+                values = sorted(value for share in shares for value in share.get((name, measure), ()))
+                figures[f"{name}/{measure}"] = figure(
+                    bounded_mean(torch.tensor(values, dtype=torch.float64), most=most)
+                )
+        if flips := {name: figures[f"{name}/flip_probability"] for name in self.names if name in PERTURBATIONS}:
+            n = min(flip.n for flip in flips.values())
+            figures["mean_flip_probability"] = Figure(value=fmean(flip.value for flip in flips.values()), n=n)
+            if imagenet:
+                figures["mfr"] = Figure(value=fmean(f.value / ALEXNET_FLIPS[name] for name, f in flips.items()), n=n)
+        return figures
+
+    @torch.no_grad()
+    def _measure(self, network: nn.Module, world: World, step: int) -> dict[tuple[str, str], list[float]]:
+        values: dict[tuple[str, str], list[float]] = defaultdict(list)
+        total = sum(map(len, self.published.values())) or len(self.clean) * len(self.names)
+        with progress_bar("Sequences", total=total // world.size, unit="sequence", show=world.leads) as bar:
+            for name, frames, labels in self._batches(world, step):
+                logits = network(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
+                predictions = logits.argmax(dim=2)
+                values[name, "flip_probability"] += flip_shares(name, predictions).tolist()
+                values[name, "top5_distance"] += top_five_distances(name, logits).tolist()
+                values[name, "accuracy"] += (predictions.cpu() == labels[:, None]).double().mean(dim=1).tolist()
+                bar.update(len(labels))
+        return dict(values)
+
+    def _batches(self, world: World, step: int) -> Iterator[tuple[str, Tensor, Tensor]]:
+        for name, videos in self.published.items():
+            for row in range(world.rank, len(videos), world.size):
+                yield name, videos.frames(row)[None].to(world.device), videos.labels[row : row + 1]
+        if not self.published:
+            for batch in self.clean.subset(slice(world.rank, None, world.size)).batches(step):
+                for name in self.names:
+                    frames = perturb(batch.images.to(world.device), name, indices=batch.indices, seed=self.seed)
+                    yield name, frames, batch.labels

@@ -1,0 +1,155 @@
+"""The named test sets of an evaluation: clean, shifted and corrupted."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from hashlib import sha256
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from robustlit.corruptions import FAMILIES, corrupt
+from robustlit.data import Batch, ImageSet, Preprocessing, load_corrupted_sets
+from robustlit.evaluation.plan import Plan
+from robustlit.seeding import generator_for
+from robustlit.settings.data import SourceSettings
+
+
+class Corruption(NamedTuple):
+    name: str
+    severity: int
+
+
+class CorruptionMaker:
+    """Corrupts clean batches, and keeps what it made for the next checkpoint until its memory is full."""
+
+    def __init__(self, family: str, *, seed: int, cache_bytes: int = 0) -> None:
+        self.family, self.seed, self.room = family, seed, cache_bytes
+        self._made: dict[tuple[Corruption, bytes], Tensor] = {}
+
+    def __call__(self, clean: Batch, corruption: Corruption) -> Tensor:
+        key = corruption, clean.indices.cpu().numpy().tobytes()
+        if (levels := self._made.get(key)) is None:
+            images = corrupt(clean.images, *corruption, indices=clean.indices, seed=self.seed, family=self.family)
+            levels = images.mul(255).round().to(torch.uint8)
+            # Every checkpoint asks in the same order, so evicting an old batch for a new one would never hit.
+            if levels.nbytes <= self.room:
+                self.room -= levels.nbytes
+                self._made[key] = levels.cpu()
+        return levels.to(clean.images.device) / 255
+
+
+@dataclass(frozen=True, eq=False)
+class NamedSet:
+    name: str
+    kind: Literal["clean", "shift", "corruption"]
+    images: ImageSet
+    """The images to evaluate. Generated sets share the clean set's, so that each is decoded once."""
+    size: int
+    """Of the whole set."""
+    count: int
+    """How many of ``images`` to classify, from the first."""
+    measured: int
+    """How many of those to certify and attack."""
+    corruption: Corruption | None = None
+    maker: CorruptionMaker | None = None
+
+    def finish(self, batch: Batch) -> Batch:
+        """This set's version of a batch of ``images``."""
+        return batch._replace(images=self.maker(batch, self.corruption)) if self.maker and self.corruption else batch
+
+    @cached_property
+    def digest(self) -> str:
+        """Of the whole set, whatever the sample and the seed of its corruption."""
+        made = (self.maker.family, self.corruption) if self.maker else ()
+        return short_hash(self.images.digest(), self.images.shape, self.images.competing, made)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        indices, order = self.images.indices[: self.count].sort()
+        labels = self.images.labels[order]
+        return short_hash(
+            self.digest, self.maker and self.maker.seed, indices.numpy().tobytes(), labels.numpy().tobytes()
+        )
+
+
+@dataclass(frozen=True)
+class Suite:
+    sets: list[NamedSet]
+    family: str | None = None
+    """The family of the corrupted sets, if there are any."""
+
+    @classmethod
+    def of(
+        cls,
+        clean: ImageSet,
+        shifts: Mapping[str, ImageSet],
+        plan: Plan,
+        source: SourceSettings,
+        *,
+        preprocessing: Preprocessing,
+        cap: int | None = None,
+        reused: bool = False,
+    ) -> Suite:
+        """``cap`` limits every set, beyond ``source.limit``. ``reused`` keeps generated sets for further models."""
+        settings, corruptions = plan.settings, plan.settings.corruptions
+        sampled = corruptions.source != "none" and (plan.sigma or (plan.measures and corruptions.measure))
+        sample = corruptions.sample if sampled else 0
+
+        def named(name: str, kind: Any, images: ImageSet, limit: int | None, **more: Any) -> NamedSet:
+            chosen = images.sample(min(filter(None, (limit, cap)), default=None), seed=settings.seed)
+            chosen = replace(_sample_first(chosen, sample, settings.seed), digest=cache(images.digest))
+            return NamedSet(name, kind, chosen, len(images), len(chosen), len(chosen) * plan.measures, **more)
+
+        def corrupted(whole: NamedSet, corruption: Corruption, **more: Any) -> NamedSet:
+            name = f"corruptions/{corruption.name}/{corruption.severity}"
+            # A smoothed classifier's every answer is costly, so there the sample holds for accuracy too.
+            count = min(sample, whole.count) if plan.sigma else whole.count
+            sizes = {"count": count, "measured": min(sample, whole.measured) * corruptions.measure}
+            return replace(whole, name=name, kind="corruption", corruption=corruption, **sizes, **more)
+
+        sets, family = [named("clean", "clean", clean, source.limit)], None
+        for name, images in shifts.items():
+            own_limit = settings.shifts[name].limit if name in settings.shifts else None
+            sets.append(named(name, "shift", images, own_limit or source.limit))
+        if corruptions.source == "generated":
+            family = corruptions.family
+            maker = CorruptionMaker(family, seed=settings.seed, cache_bytes=reused * corruptions.cache_mb * 2**20)
+            kinds = [Corruption(name, severity) for name, levels in FAMILIES[family].items() for severity in levels]
+            sets += [corrupted(sets[0], corruption, maker=maker) for corruption in kinds]
+        elif corruptions.source != "none":
+            published = load_corrupted_sets(
+                corruptions.source, clean, root=source.root, download=source.download, preprocessing=preprocessing
+            )
+            family = published.family
+            for key, images in published.sets.items():
+                sets.append(corrupted(named("", "corruption", images, source.limit), Corruption(*key)))
+        return cls(sets, family)
+
+    @property
+    def clean(self) -> NamedSet:
+        return self.sets[0]
+
+    @property
+    def corrupted(self) -> list[NamedSet]:
+        return [named for named in self.sets if named.corruption]
+
+
+def _sample_first(images: ImageSet, size: int, seed: int) -> ImageSet:
+    """Move a sample to the front. Every image is as likely to be in it, and classes keep their shares."""
+    if not 0 < size < len(images):
+        return images
+    generator = generator_for(seed, "measured")
+    shuffled = torch.randperm(len(images), generator=generator)
+    by_class = shuffled[images.labels[shuffled].argsort(stable=True)]
+    start = torch.randint(len(images), (), generator=generator)
+    later = torch.ones(len(images), dtype=torch.bool)
+    later[by_class[(start + torch.arange(size) * len(images)) // size]] = False
+    return images.subset(later.argsort(stable=True))
+
+
+def short_hash(*parts: object) -> str:
+    return sha256(repr(parts).encode()).hexdigest()

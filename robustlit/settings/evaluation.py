@@ -1,0 +1,131 @@
+"""Everything that decides what an evaluation measures."""
+
+from collections import Counter
+from os import PathLike, fspath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from robustlit.errors import InputError
+from robustlit.scenario import Scenario, load_scenario
+from robustlit.schema import Schema
+from robustlit.settings.attack import AttackSettings
+from robustlit.settings.certify import BoundsSettings, CertifySettings
+from robustlit.settings.claims import Claim
+from robustlit.settings.data import ShiftSettings
+from robustlit.threat import Threat
+
+Location = Annotated[str, BeforeValidator(lambda value: fspath(value) if isinstance(value, PathLike) else value)]
+RESERVED_SET_NAMES = ("clean", "corruptions", "perturbations")
+
+
+class CorruptionSettings(Schema):
+    source: Location = "none"
+    """`none`, `generated`, or the folder or name of a published set."""
+    family: Literal["imagenet_c", "mnist_c"] = "imagenet_c"
+    """What to generate: ImageNet-C's 15 corruptions at 5 severities, or MNIST-C's 15."""
+    baseline: Location | None = None
+    """What mCE is relative to: `alexnet` (the default on ImageNet), a report, a checkpoint, or in training `standard`."""
+    measure: bool = True
+    """Also certify, attack and play the scenarios on the corrupted sets."""
+    sample: int = Field(100, ge=1)
+    """Images of each corrupted set for those measures. Accuracy is measured on all, except under smoothing."""
+    cache_mb: int = Field(1024, ge=0)
+    """Memory in which generated sets are kept from one checkpoint to the next."""
+
+
+class PerturbationSettings(Schema):
+    source: Location = "none"
+    """`none`, `generated`, or the folder or name of ImageNet-P."""
+
+
+class WorkSettings(Schema):
+    batch_size: int | None = Field(None, ge=1)
+    """Images examined at once; chosen from their size by default, and halved when device memory runs out."""
+    trials: int = Field(10_000, ge=1)
+    """Games that a team plays."""
+
+
+class EvaluationSettings(Schema):
+    seed: int = Field(0, ge=0, lt=2**32)
+    """One seed for everything."""
+    threat: Threat | None = None
+    """With no threat, only accuracy is measured."""
+    bounds: BoundsSettings = BoundsSettings()
+    certify: CertifySettings = CertifySettings()
+    attack: AttackSettings = AttackSettings()
+    scenario: tuple[Scenario, ...] = ()
+    """A built-in name or a YAML file, a list of them, or `none`."""
+    corruptions: CorruptionSettings = CorruptionSettings()
+    perturbations: PerturbationSettings = PerturbationSettings()
+    shifts: dict[str, ShiftSettings] = {}
+    """Shifted test sets, each under a name of your choice."""
+    claims: tuple[Claim, ...] = ()
+    """Claims to judge. A refuted one ends the command with status 3."""
+    evaluation: WorkSettings = WorkSettings()
+
+    @property
+    def sigma(self) -> float | None:
+        """The noise of the deployed classifier, if that is a smoothed one."""
+        return self.certify.sigma if self.certify.method in ("auto", "smoothing") else None
+
+    def for_curves(self, sample: int) -> Self:
+        """The same measures made cheap: PGD, one radius, and on corrupted sets only accuracy."""
+        suite = self.attack.suite if self.attack.suite in ("none", "fgsm") else "pgd"
+        # Under smoothing even accuracy is costly, and the corrupted sets' sample limits it.
+        corruptions = {"sample": max(sample // 10, 1), "measure": False}
+        changes = {
+            "certify": self.certify.model_copy(update={"radii": (), "stop_early": True}),
+            "attack": AttackSettings(suite=suite, eps=self.attack.eps),
+            "corruptions": self.corruptions.model_copy(update=corruptions),
+            "perturbations": PerturbationSettings(),
+        }
+        return self.model_copy(update=changes)
+
+    @field_validator("scenario", mode="before")
+    @classmethod
+    def _load_scenarios(cls, given: Any) -> list[Any]:
+        if given is None or given == "none":
+            return []
+        entries = given if isinstance(given, list | tuple) else [given]
+        return [load_scenario(fspath(entry)) if isinstance(entry, str | PathLike) else entry for entry in entries]
+
+    @field_validator("scenario")
+    @classmethod
+    def _named_apart(cls, scenarios: tuple[Scenario, ...]) -> tuple[Scenario, ...]:
+        for name, count in Counter(scenario.name for scenario in scenarios).items():
+            if count > 1:
+                raise ValueError(f"two scenarios are called {name!r}")
+        return scenarios
+
+    @field_validator("shifts")
+    @classmethod
+    def _usable_names(cls, shifts: dict[str, ShiftSettings]) -> dict[str, ShiftSettings]:
+        for name in shifts:
+            check_set_name(name)
+        return shifts
+
+    @model_validator(mode="after")
+    def _threat_is_there(self) -> Self:
+        needs_threat = {
+            "scenario": self.scenario,
+            "attack.eps": self.attack.eps is not None,
+            "attack.custom": self.attack.custom,
+            "certify.radii": self.certify.radii,
+        }
+        if self.threat is None:
+            for key in filter(needs_threat.get, needs_threat):
+                raise ValueError(f"{key} needs a threat; set threat.eps")
+            return self
+        for key, radius in [("attack.eps", self.attack.eps or 0), *(("certify.radii", r) for r in self.certify.radii)]:
+            Threat.parse({"norm": self.threat.norm, "eps": radius}, source=key)
+        return self
+
+
+def check_set_name(name: str) -> None:
+    """A set's name starts its keys and names its file of results."""
+    if name in RESERVED_SET_NAMES or not name or not all(letter.isalnum() or letter in "_-. " for letter in name):
+        raise InputError(
+            f"a shift cannot be called {name!r}: use letters, digits, '_', '-' and '.', "
+            f"and none of {', '.join(RESERVED_SET_NAMES)}"
+        )
