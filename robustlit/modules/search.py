@@ -1,6 +1,5 @@
 """The untargeted attack that training and validation share."""
 
-
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
