@@ -1,0 +1,41 @@
+"""Borrowing a network for a while, and giving it back as it was."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
+
+import torch
+from torch import nn
+
+
+def device_of(network: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in chain(network.parameters(), network.buffers())), torch.device("cpu"))
+
+
+@contextmanager
+def in_eval_mode(network: nn.Module) -> Iterator[None]:
+    """Eval mode, outside inference mode, with gradients off until asked for. Each layer gets its own mode back."""
+    modes = [(module, module.training) for module in network.modules()]
+    switches = any(training for _, training in modes)
+    try:
+        if switches:
+            _switch(network, [(module, False) for module, _ in modes])
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    finally:
+        if switches:
+            _switch(network, modes)
+
+
+@contextmanager
+def keeping_random_state(device: torch.device) -> Iterator[None]:
+    """Whatever the block draws from torch's global generators, a seeded run goes on as without it."""
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        yield
+
+
+def _switch(network: nn.Module, modes: list[tuple[nn.Module, bool]]) -> None:
+    with suppress(NotImplementedError):  # an exported program has one mode
+        network.train(modes[0][1])  # for layers that do more in it than set the flag
+    for module, training in modes:
+        module.training = training
