@@ -15,7 +15,7 @@ from robustlit.attacks import losses
 from robustlit.attacks.api import Outcome, carry_out, outcome_of
 from robustlit.attacks.gradient import apgd, fgsm, pgd
 from robustlit.attacks.ledger import Ledger
-from robustlit.attacks.suites import descend, one_by_one
+from robustlit.attacks.suites import Search, descend, one_by_one
 from robustlit.attacks.victim import Victim
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError, nearest
@@ -24,7 +24,7 @@ from robustlit.threat import Threat
 
 T = TypeVar("T")
 
-SEARCHES = {"fgsm": fgsm, "pgd": pgd, "apgd": apgd}
+SEARCHES: dict[str, Search] = {"fgsm": fgsm, "pgd": pgd, "apgd": apgd}
 LOSSES: dict[str, losses.Loss] = {
     "ce": losses.cross_entropy,
     "dlr": losses.dlr,

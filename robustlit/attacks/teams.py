@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from robustlit.attacks.ball import Ball
-from robustlit.attacks.borrowing import in_eval_mode
 from robustlit.attacks.losses import md
 from robustlit.attacks.oracle import Oracle
 from robustlit.attacks.victim import Victim
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError, nearest
+from robustlit.modes import in_eval_mode
 from robustlit.scenario import Game
 from robustlit.seeding import derive_seed
 from robustlit.threat import Threat
