@@ -41,7 +41,7 @@ def train(data: DataSettings, sigma: float, *, epochs: int) -> tuple[nn.Module, 
             optimizer.zero_grad()
             F.cross_entropy(network(images[rows] + sigma * torch.randn_like(images[rows])), labels[rows]).backward()
             optimizer.step()
-    return network.eval(), load_test_set(data, seed=0).sample(IMAGES, seed=0).batch(slice(None))
+    return network.eval(), load_test_set(data).sample(IMAGES, seed=0).batch(slice(None))
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """What the two bound engines share: their interface, and the margins and losses built on it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -136,6 +137,14 @@ def margin_spec(winners: Tensor, losers: Tensor, like: Tensor) -> Tensor:
     """(..., K) rows that take ``z[winner] - z[loser]`` from logits such as ``like``."""
     spec = like.new_zeros(*losers.shape, like.shape[-1]).scatter(-1, losers[..., None], -1.0)
     return spec.scatter_add(-1, winners.expand_as(losers)[..., None], torch.ones_like(spec[..., :1]))
+
+
+def transpose(linear: Callable[..., Tensor], rows: Tensor, shapes: Sequence[Sequence[int]]) -> Sequence[Tensor]:
+    """Carry rows back through a fixed linear map, to each of its inputs of these shapes."""
+    with torch.enable_grad():
+        inputs = [rows.new_zeros(len(rows), *shape).requires_grad_() for shape in shapes]
+        output = linear(*inputs)
+    return torch.autograd.grad(output, inputs, rows.to(output.dtype), create_graph=rows.requires_grad)
 
 
 def _at_least_float32(values: Tensor) -> Tensor:

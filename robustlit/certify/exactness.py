@@ -8,6 +8,8 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
+from robustlit.modes import device_of, in_eval_mode
+
 
 @contextmanager
 def as_deployed(network: nn.Module) -> Iterator[None]:
@@ -15,19 +17,14 @@ def as_deployed(network: nn.Module) -> Iterator[None]:
     backends = torch.backends
     kernels = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)  # type: ignore[attr-defined]
     precisions = [kernel.fp32_precision for kernel in kernels]
-    modes = [(module, module.training) for module in network.modules()]
     try:
         for kernel in kernels:
             kernel.fp32_precision = "ieee"
-        for module, _ in modes:
-            module.training = False  # exported programs refuse eval()
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(_sample(network).device.type, enabled=False):
+        with in_eval_mode(network), torch.autocast(device_of(network).type, enabled=False):
             yield
     finally:
         for kernel, precision in zip(kernels, precisions, strict=True):
             kernel.fp32_precision = precision
-        for module, training in modes:
-            module.training = training
 
 
 def probe_images(network: nn.Module, shape: Sequence[int], *, seed: int) -> Tensor:

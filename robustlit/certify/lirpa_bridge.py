@@ -20,8 +20,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from robustlit.certify.engine import UnsupportedNetwork
+from robustlit.certify.engine import UnsupportedNetwork, transpose
 from robustlit.errors import InputError
+from robustlit.modes import keeping_random_state
 from robustlit.threat import Threat
 
 INSTALL = "pip install appdirs packaging && pip install --no-deps auto_LiRPA==0.3"
@@ -37,9 +38,10 @@ def library() -> Any:
     if not installed():
         raise InputError(f"auto_LiRPA is not installed: {INSTALL}")
     with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(warnings.catch_warnings(record=True))  # it overrides any filter
         stack.enter_context(patch("appdirs.user_data_dir", lambda *_: tempfile.gettempdir()))
         stack.enter_context(patch("logging.basicConfig"))
+        stack.enter_context(patch.object(logging.getLogger("torch.utils.cpp_extension"), "disabled", True))
         if _is_old():
             stack.enter_context(_old_imports())
         module = importlib.import_module("auto_LiRPA")
@@ -103,9 +105,9 @@ def convert(network: nn.Module, images: Tensor) -> Any:
     """A ``BoundedModule`` of a copy of the network, as conversion moves, runs and reloads what it is given."""
     lirpa = library()
     # The `patches` mode fails on residual networks with pooling. Bounding layers in slices keeps memory in check.
-    options = {"conv_mode": "matrix", "crown_batch_size": 512, "sparse_features_alpha": False}
+    options = {"conv_mode": "matrix", "crown_batch_size": 512, "sparse_features_alpha": False, "minimum_sparsity": 1}
     with ExitStack() as stack, quietly():
-        stack.enter_context(torch.random.fork_rng([]))
+        stack.enter_context(keeping_random_state(images.device))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(patch.object(lirpa.BoundedModule, "check_incompatible_nodes"))  # would switch dropout on
         if _is_old():
@@ -113,7 +115,10 @@ def convert(network: nn.Module, images: Tensor) -> Any:
         bounded = lirpa.BoundedModule(copy.deepcopy(network), images, bound_opts=options, device=images.device)
     bounded.eval()
     bounded.varying = _varying(bounded)
+    bounded.restore_sparse_bounds = MethodType(_keep_stable, bounded)
     for node in bounded.children():
+        if kind(node) == "AveragePool":
+            node.bound_backward = MethodType(_transposed, node)
         if _is_old() and is_fixed_affine(bounded, node):
             rule = _FixedAffine(bounded, node)
             node.bound_backward, node.interval_propagate, node.requires_input_bounds = rule.backward, rule.interval, []
@@ -121,6 +126,23 @@ def convert(network: nn.Module, images: Tensor) -> Any:
         if isinstance(node, lirpa.bound_ops.BoundParams):
             node.forward = MethodType(lambda self: self.param, node)  # its own sets requires_grad on the parameter
     return bounded
+
+
+def _keep_stable(bounded: Any, node: Any, which: Any, count: int, lower: Tensor, upper: Tensor, **new: Any) -> None:
+    """auto_LiRPA bounds a neuron backward in all images if its sign is open in one, which may open it in others."""
+    type(bounded).restore_sparse_bounds(bounded, node, which, count, lower, upper, **new)
+    stable = (lower >= 0) | (upper <= 0)
+    node.lower, node.upper = lower.detach().where(stable, node.lower), upper.detach().where(stable, node.upper)
+
+
+def _transposed(node: Any, lower: Tensor | None, upper: Tensor | None, *_: Any, **__: Any) -> tuple[Any, int, int]:
+    """Backward through average pooling, whose stride and padding release 0.3 ignores."""
+
+    def carry(rows: Tensor) -> Tensor:
+        flat = rows.flatten(0, 1)
+        return transpose(node.forward, flat, [node.input_shape[1:]])[0].unflatten(0, rows.shape[:2])
+
+    return [tuple(None if rows is None else carry(rows) for rows in (lower, upper))], 0, 0
 
 
 def kind(node: Any) -> str:

@@ -36,7 +36,7 @@ def mixed_margins(bounds: Bounds, labels: Tensor, *, beta: float) -> Tensor:
 class BoundedModule(RobustModule[R]):
     """In training, batch norm is bounded at the statistics of the clean batch; in validation, at running ones."""
 
-    measures = ("certified_accuracy",)
+    measures: ClassVar[tuple[str, ...]] = ("certified_accuracy",)
     verifier: ClassVar[BoundMethod] = "ibp"
     """The cheapest bound that suits networks trained this way, which validation uses."""
 

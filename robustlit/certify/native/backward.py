@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from robustlit.certify.ball import dot, least_on_clipped_l2_ball
-from robustlit.certify.engine import Interval
+from robustlit.certify.engine import Interval, transpose
 from robustlit.certify.native.graph import IMAGE, Conv, Graph, Linear, MaxPool, Mix, Relu, Reshape, Scale, Step
 from robustlit.certify.native.intervals import Boxes
 from robustlit.certify.native.kernels import through_relu
@@ -92,7 +92,7 @@ class Backward:
                 return [Rows(self._through_pool(self.relaxation.pool(number, op), rows.values, shapes[0]))]
             case Reshape() | Mix():
                 flat = channels_first(rows.values.flatten(0, 1))
-                parts = _transpose_mix(op, flat, shapes) if isinstance(op, Mix) else [flat.reshape(-1, *shapes[0])]
+                parts = transpose(op, flat, shapes) if isinstance(op, Mix) else [flat.reshape(-1, *shapes[0])]
                 return [Rows(channels_last(part).contiguous().unflatten(0, rows.values.shape[:2])) for part in parts]
         return [rows, rows]
 
@@ -146,7 +146,7 @@ class Backward:
 
 
 def transpose_conv(op: Conv, rows: Rows, shape: Sequence[int]) -> Rows:
-    flat = channels_first(rows.values.flatten(0, 1))
+    flat = op.laid_out(channels_first(rows.values.flatten(0, 1)))
     padding, extra = (0, 0), [0, 0]
     if rows.window is None:
         padding = op.padding
@@ -154,13 +154,6 @@ def transpose_conv(op: Conv, rows: Rows, shape: Sequence[int]) -> Rows:
     flat = F.conv_transpose2d(flat, op.weight, None, op.stride, padding, extra, op.groups, op.dilation)
     values = channels_last(flat).contiguous().unflatten(0, rows.values.shape[:2])
     return Rows(values, rows.window and rows.window.before(op), spills=True)
-
-
-def _transpose_mix(op: Mix, values: Tensor, shapes: list[tuple[int, ...]]) -> Sequence[Tensor]:
-    with torch.enable_grad():
-        inputs = [values.new_zeros(len(values), *shape).requires_grad_() for shape in shapes]
-        output = op(*inputs)
-    return torch.autograd.grad(output, inputs, values.to(output.dtype), create_graph=values.requires_grad)
 
 
 def _spread(constant: Tensor, shape: Sequence[int]) -> Tensor:

@@ -12,12 +12,13 @@ from robustlit.certify.exactness import as_deployed, probe_images, same_logits
 from robustlit.certify.native.alpha import alpha_crown
 from robustlit.certify.native.backward import Backward, Relaxation
 from robustlit.certify.native.crown import bound_margins, ibp_stop, relax, rows_at_once
-from robustlit.certify.native.graph import Graph, Relu, Scale, fold_scales, multiplications, neurons, output_of
+from robustlit.certify.native.graph import Conv, Graph, Relu, Scale, fold_scales, multiplications, neurons, output_of
 from robustlit.certify.native.intervals import propagate
 from robustlit.certify.native.recording import record
 from robustlit.certify.native.rounding import replay
 from robustlit.certify.native.windows import Groups, Rows
 from robustlit.errors import InputError
+from robustlit.modes import device_of, keeping_random_state
 from robustlit.settings.certify import BoundMethod
 from robustlit.threat import Threat
 
@@ -30,7 +31,7 @@ class NativeEngine(BoundEngine):
 
     def __init__(self, network: nn.Module, shape: Sequence[int], *, training: bool) -> None:
         super().__init__(network)
-        with as_deployed(network), torch.random.fork_rng([]):
+        with as_deployed(network), keeping_random_state(device_of(network)):
             first, second = (probe_images(network, shape, seed=seed) for seed in (0, 1))
             graph, logits = record(network, first, training=training)
             if not training:
@@ -142,7 +143,7 @@ def _laid_out(images: Tensor, layout: torch.memory_format = torch.channels_last)
 def _takes_channels_last(network: nn.Module, images: Tensor) -> bool:
     """Convolutions are faster that way, but a network that flattens with ``view`` cannot run so."""
     try:
-        record(network, _laid_out(images), training=True)
+        graph = record(network, _laid_out(images), training=True).graph
     except (RuntimeError, UnsupportedNetwork):
         return False
-    return True
+    return all(step.op.takes_channels_last for step in graph.values() if isinstance(step.op, Conv))

@@ -27,7 +27,15 @@ class Conv:
         return self.using(x, self.weight, self.bias)
 
     def using(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+        return F.conv2d(self.laid_out(x), weight, bias, self.stride, self.padding, self.dilation, self.groups)
+
+    def laid_out(self, x: Tensor) -> Tensor:
+        return x if self.takes_channels_last else x.clone(memory_format=torch.contiguous_format)
+
+    @cached_property
+    def takes_channels_last(self) -> bool:
+        """oneDNN corrupts memory in the weight gradient of a strided 1x1 kernel on fewer channels than a register's."""
+        return self.span != (1, 1) or self.stride == (1, 1) or self.weight.shape[1] >= 16
 
     @cached_property
     def span(self) -> Pair:

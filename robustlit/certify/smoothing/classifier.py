@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from robustlit.certify.certificate import ABSTAIN, Certificate
+from robustlit.certify.exactness import as_deployed
 from robustlit.certify.smoothing.reach import check_radii, make_test, sigma_in_norm
-from robustlit.certify.smoothing.runner import Runner, exact_inference, resolve_precision
+from robustlit.certify.smoothing.runner import Runner, resolve_precision
 from robustlit.certify.smoothing.voting import Ballot, default_batch_size
 from robustlit.errors import InputError
 from robustlit.models.checks import weights_digest
@@ -74,8 +75,10 @@ class SmoothedClassifier(nn.Module):
         self, threat: Threat, shape: Sequence[int], *, radii: Sequence[float] = (), targets: bool = False
     ) -> None:
         """Refuse a radius that ``n`` draws cannot prove, naming the ``n`` that it needs. It runs nothing."""
-        options = {"sigma": self.sigma, "n": self.n, "alpha": self.alpha}
-        check_radii(threat, shape, radii=radii, targets=targets, stop_early=self.settings.stop_early, **options)
+        early = self.settings.stop_early
+        check_radii(
+            threat, shape, radii=radii, targets=targets, sigma=self.sigma, n=self.n, alpha=self.alpha, stop_early=early
+        )
 
     def certify(
         self,
@@ -113,10 +116,8 @@ class SmoothedClassifier(nn.Module):
         ruled_out[alone, np.where(ruled_out, votes[:, :-1], -1)[alone].argmax(axis=1)] = False
         others = np.arange(ballot.classes) != prediction[:, None]
         ruled_out = others & (ruled_out | certified[:, None])
-        return Certificate(
-            *(torch.as_tensor(array, device=images.device) for array in (prediction, certified, radius, ruled_out)),
-            proved_by=["smoothing" if proved else "" for proved in certified],
-        )
+        tensors = (torch.as_tensor(array, device=images.device) for array in (prediction, certified, radius, ruled_out))
+        return Certificate._make((*tensors, ["smoothing" if proved else "" for proved in certified]))
 
     @contextmanager
     def _ballot(self, images: Tensor, indices: Tensor | None, seed: int, purpose: str) -> Iterator[Ballot]:
@@ -126,7 +127,7 @@ class SmoothedClassifier(nn.Module):
         if indices.shape != (len(images),):
             raise InputError(f"expected an index for each of {len(images)} images, not {tuple(indices.shape)}")
         self._device = images.device
-        with exact_inference(self.network), torch.no_grad():
+        with as_deployed(self.network):
             # The runner may hold a copy of the weights, which must not outlive them.
             key = (weights_digest(self.network), images.shape[1:], images.device)
             if key not in self._runners:

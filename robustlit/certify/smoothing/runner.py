@@ -1,8 +1,8 @@
 """Running a network forwards only, as fast as it will go."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from copy import deepcopy
 
 import torch
@@ -85,15 +85,3 @@ def fold_batch_norm(network: nn.Module) -> nn.Module:
     traced.delete_all_unused_submodules()
     traced.recompile()
     return traced
-
-
-@contextmanager
-def exact_inference(network: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in network.modules()}
-    for module in modes:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
