@@ -2,7 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from math import prod
 from typing import Any
@@ -69,8 +70,11 @@ class LirpaEngine(BoundEngine):
                 at = inverse[here] - first, column[here] - left
                 spec = images.new_zeros(len(batch), int(at[1].max()) + 1, self.classes)
                 spec[at] = margin_spec(pairs.winners[here], pairs.losers[here], spec)
-                bounds = _LirpaBounds(self, batch, batch, threat)
-                lower[here] = bounds.bound(spec, method).lower.detach()[at]
+                try:
+                    lower[here] = _LirpaBounds(self, batch, batch, threat).bound(spec, method).lower.detach()[at]
+                except UnsupportedNetwork:
+                    self._converted.clear()  # a failed pass leaves its state on the graph
+                    raise
         return lower
 
     def rounding_error(self, images: Tensor, logits: Tensor) -> Tensor:
@@ -116,11 +120,12 @@ class LirpaEngine(BoundEngine):
 
     def _check_bounds(self, images: Tensor, logits: Tensor) -> None:
         """Some operators convert, yet cannot be bounded or are bounded wrongly, which must show before work starts."""
-        reference = logits.argmax(dim=1)
-        margins = logits.gather(1, reference[:, None]) - logits
-        bounds = self.propagate(images, Threat(eps=1e-7))
+        spec = torch.eye(self.classes)[:8].to(logits)
+        spec = torch.cat([spec, -spec]).repeat(len(images), 1, 1)  # so that an error of either sign shows
+        allowed = logits @ spec[0].T + 1e-3 * logits.abs().amax() + 1e-6
+        bounds = _LirpaBounds(self, images, images, Threat(eps=1e-7))
         for method in ("ibp", "crown_ibp"):
-            if (bounds.margins(reference, method=method) > margins + 1e-3 * logits.abs().amax() + 1e-6).any():
+            if (bounds.bound(spec, method).lower > allowed).any():
                 raise UnsupportedNetwork(f"auto_LiRPA's {method} bounds are wrong on this network")
 
 
@@ -145,7 +150,7 @@ class _LirpaBounds(Bounds):
         for relu in self.bounded.relus:
             relu.relu_options = "same-slope" if method == "dual" else "adaptive"
         intervals = method in ("ibp", "crown_ibp")
-        with quietly(), torch.set_grad_enabled(torch.is_grad_enabled() or method == "alpha_crown"):
+        with quietly(), _tuning_slopes(self.bounded) if method == "alpha_crown" else nullcontext():
             result = self.bounded.compute_bounds(
                 x=None if intervals and self._fresh else (self.inputs,),
                 C=spec.to(self.inputs.dtype),
@@ -168,6 +173,21 @@ class _LirpaBounds(Bounds):
 
     def _crown_ibp(self, spec: Tensor) -> Tensor:
         return self.bound(spec, "crown_ibp").lower
+
+
+@contextmanager
+def _tuning_slopes(bounded: Any) -> Iterator[None]:
+    """auto_LiRPA calls ``backward``, which must not add to the gradients of the network's own weights."""
+    nodes = [node for node in bounded.children() if kind(node) == "Params"]
+    weights = [node.param for node in nodes]
+    try:
+        for node in nodes:
+            node._parameters["param"] = nn.Parameter(node.param.detach(), requires_grad=False)
+        with torch.enable_grad():
+            yield
+    finally:
+        for node, weight in zip(nodes, weights, strict=True):
+            node._parameters["param"] = weight
 
 
 class _OnEllipsoid:

@@ -105,7 +105,8 @@ def convert(network: nn.Module, images: Tensor) -> Any:
     """A ``BoundedModule`` of a copy of the network, as conversion moves, runs and reloads what it is given."""
     lirpa = library()
     # The `patches` mode fails on residual networks with pooling. Bounding layers in slices keeps memory in check.
-    options = {"conv_mode": "matrix", "crown_batch_size": 512, "sparse_features_alpha": False, "minimum_sparsity": 1}
+    options = {"conv_mode": "matrix", "crown_batch_size": 512, "minimum_sparsity": 1}
+    options |= {"sparse_features_alpha": False, "sparse_spec_alpha": False}  # only its ReLU takes sparse slopes
     with ExitStack() as stack, quietly():
         stack.enter_context(keeping_random_state(images.device))
         stack.enter_context(torch.enable_grad())
@@ -128,9 +129,10 @@ def convert(network: nn.Module, images: Tensor) -> Any:
     return bounded
 
 
-def _keep_stable(bounded: Any, node: Any, which: Any, count: int, lower: Tensor, upper: Tensor, **new: Any) -> None:
+def _keep_stable(bounded: Any, node: Any, which: Any, count: int, *known: Any, **new: Any) -> None:
     """auto_LiRPA bounds a neuron backward in all images if its sign is open in one, which may open it in others."""
-    type(bounded).restore_sparse_bounds(bounded, node, which, count, lower, upper, **new)
+    type(bounded).restore_sparse_bounds(bounded, node, which, count, *known, **new)
+    lower, upper = known if _is_old() else known[0][1:]
     stable = (lower >= 0) | (upper <= 0)
     node.lower, node.upper = lower.detach().where(stable, node.lower), upper.detach().where(stable, node.upper)
 

@@ -1,5 +1,6 @@
 """Deterministic certificates: one named bound, or a cascade of them from cheapest to tightest."""
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, get_args
 
@@ -7,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from robustlit.certify.certificate import Certificate
-from robustlit.certify.engine import Pairs
+from robustlit.certify.engine import Pairs, UnsupportedNetwork
 from robustlit.certify.exactness import as_deployed
 from robustlit.certify.selection import make_engine
 from robustlit.errors import InputError, nearest
 from robustlit.settings.certify import BoundMethod, EngineName
 from robustlit.threat import Threat
+
+log = logging.getLogger(__name__)
 
 CASCADE: tuple[BoundMethod, ...] = ("ibp", "crown_ibp", "dual", "crown", "alpha_crown")
 
@@ -55,6 +58,7 @@ class Verifier:
         self.network, self.shape, self.method = network, tuple(shape), method
         self.stages = CASCADE if method == "auto" else (method,)
         self.engine = make_engine(network, shape, engine=engine, training=False)
+        self._failed: set[BoundMethod] = set()
 
     @property
     def engine_name(self) -> str:
@@ -148,7 +152,15 @@ class Verifier:
         """The lower bounds, and which of them are proofs."""
         error = batch.error[pairs.rows, pairs.winners] + batch.error[pairs.rows, pairs.losers]
         goal = error if self.method == "auto" else None
-        lower = self.engine.pair_bounds(batch.images, pairs, threat, method=method, goal=goal)
+        lower = torch.full_like(error, -torch.inf)
+        if method not in self._failed:
+            try:
+                lower = self.engine.pair_bounds(batch.images, pairs, threat, method=method, goal=goal)
+            except UnsupportedNetwork as refusal:
+                if method == self.stages[0]:
+                    raise
+                self._failed.add(method)
+                log.warning(f"the cascade goes on without {method}: {refusal}")
         return lower, lower.isfinite() & (lower > error) & (pairs.of(batch.logits) > error)
 
     def _check(self, images: Tensor, threat: Threat, targets: Tensor | None) -> None:

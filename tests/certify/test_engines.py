@@ -120,3 +120,14 @@ def test_lirpa_bounds_hold_on_other_activations(zoo, pictures, least_margins, ac
     with torch.no_grad():
         for method in CASCADE[:-1]:
             assert (engine.margin_bounds(pictures, LABELS, threat, method=method) <= reached + 1e-5).all(), method
+
+
+@needs_lirpa
+@pytest.mark.parametrize("pooling", [nn.AvgPool2d(3, 2, 1), nn.AvgPool2d((2, 3))], ids=repr)
+def test_engines_agree_on_overlapping_and_uneven_pooling(pictures, pooling):
+    body = nn.Sequential(nn.Conv2d(2, 3, 3, padding=1), nn.ReLU(), pooling, nn.Flatten())
+    network = nn.Sequential(body, nn.Linear(body(pictures).shape[1], 4)).eval()
+    engines = (make_engine(network, SHAPE, engine=name) for name in ("native", "auto_lirpa"))
+    with torch.no_grad():
+        margins = [engine.margin_bounds(pictures, LABELS, Threat(eps=0.05), method="crown") for engine in engines]
+    torch.testing.assert_close(*margins, atol=1e-5, rtol=0)
