@@ -1,6 +1,6 @@
 """Evaluating each saved checkpoint while training goes on."""
 
-from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +40,18 @@ class EvaluateCheckpoints(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.evaluator is None:
             network, card = network_and_card(pl_module)
-            options = {"card": card, "preprocessing": Preprocessing(card.shape), "for_curves": self.sample}
-            self.evaluator = evaluator_for(network, self.data, **options, **self.options)
+            self.evaluator = evaluator_for(
+                network,
+                self.data,
+                card=card,
+                preprocessing=Preprocessing(card.shape),
+                for_curves=self.sample,
+                **self.options,
+            )
         if self.record and self.record.is_file():
             self.history = _HISTORY.validate_json(self.record.read_bytes())
         # Without a record, older files in the folder may be another run's.
-        self._seen = set() if self.record else set(self._files(trainer, self.pattern))
+        self._seen = set() if self.record else self._files(trainer, self.pattern)
         self._pending = True
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -61,23 +67,20 @@ class EvaluateCheckpoints(Callback):
     def _catch_up(self, trainer: Trainer, module: LightningModule, pattern: str) -> None:
         self._pending = False
         world = World.of_running_job(trainer.strategy.root_device)
-        for file in world.from_leader(
-            lambda: [file for file in self._files(trainer, pattern) if file not in self._seen]
-        ):
+        for file in sorted(world.from_leader(lambda: self._files(trainer, pattern) - self._seen)):
             self._seen.add(file)
-            step, weights = world.from_leader(lambda path=file[0]: _read(path))  # type: ignore[misc]
+            path, _ = file
+            step, weights = world.from_leader(partial(_read, path))
             if all(snapshot.step != step for snapshot in self.history):
-                self._add(
-                    Snapshot(checkpoint=file[0].name, step=step, metrics=self._figures(module, weights, world)), trainer
-                )
+                figures = self._figures(module, weights, world)
+                self._add(Snapshot(checkpoint=path.name, step=step, metrics=figures), trainer)
 
     def _figures(self, module: LightningModule, weights: dict[str, torch.Tensor], world: World) -> dict[str, Any]:
         assert self.evaluator
         live = {name: tensor.detach().clone() for name, tensor in module.state_dict().items()}
         module.load_state_dict(weights)
         try:
-            with torch.random.fork_rng([world.device] if world.device.type == "cuda" else []):
-                return self.evaluator(network_and_card(module)[0], world=world, brief=True).metrics
+            return self.evaluator(network_and_card(module)[0], world=world, brief=True).metrics
         finally:
             module.load_state_dict(live)
 
@@ -90,11 +93,12 @@ class EvaluateCheckpoints(Callback):
                 logger.log_metrics({key: figure.value for key, figure in snapshot.metrics.items()}, step=snapshot.step)
 
     @staticmethod
-    def _files(trainer: Trainer, pattern: str) -> Iterable[tuple[Path, int]]:
+    def _files(trainer: Trainer, pattern: str) -> set[tuple[Path, int]]:
+        """The checkpoint files, each with the time at which it was written."""
         folders = {
             Path(folder) for saver in trainer.checkpoint_callbacks if (folder := getattr(saver, "dirpath", None))
         }
-        return sorted((path, path.stat().st_mtime_ns) for folder in folders for path in folder.glob(pattern))
+        return {(path, path.stat().st_mtime_ns) for folder in folders for path in folder.glob(pattern)}
 
 
 def _read(path: Path) -> tuple[int, dict[str, torch.Tensor]]:

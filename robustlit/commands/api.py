@@ -11,11 +11,11 @@ from robustlit.commands.finish import concluded, details_of, refuse_idle_claims,
 from robustlit.commands.folder import claim_folder
 from robustlit.data import Preprocessing
 from robustlit.errors import InputError
-from robustlit.evaluation.evaluator import device_of
 from robustlit.evaluation.options import evaluator_for
 from robustlit.evaluation.report import Report
 from robustlit.evaluation.world import World
 from robustlit.models import LoadedModel, network_and_card, weights_digest
+from robustlit.modes import device_of
 
 
 def evaluate(

@@ -8,13 +8,13 @@ from lightning.fabric import Fabric
 from robustlit.callbacks.checkpoints import BEST
 from robustlit.commands.api import preprocessing_of
 from robustlit.commands.devices import checked_by_lightning, placement, quieten_lightning
-from robustlit.commands.finish import concluded, details_of, publish, refuse_idle_claims
+from robustlit.commands.finish import concluded, details_of, publish, refuse_idle_claims, refuse_untested
 from robustlit.commands.folder import CHECKPOINTS, claim_folder
 from robustlit.config import Config, Request
 from robustlit.data import load_test_set
 from robustlit.errors import InputError
 from robustlit.evaluation.evaluator import Evaluator
-from robustlit.evaluation.options import fit_to_network, with_noise_of
+from robustlit.evaluation.options import fit_to_network, refuse_training_baseline, with_noise_of
 from robustlit.evaluation.report import Report, Snapshot
 from robustlit.evaluation.world import World
 from robustlit.models import Card, LoadedModel, load_model, read_card
@@ -33,8 +33,7 @@ def evaluate(model: str, request: Request) -> Report:
     config = with_noise_of(card, request.config(_inherited(card, request)))
     if not (config.data.name or config.data.path):
         raise InputError(f"{model} does not say which images it is for; add data.name or data.path")
-    if config.corruptions.baseline == "standard":
-        raise InputError("corruptions.baseline=standard trains a model; here, name a checkpoint or a report")
+    refuse_training_baseline(config)
     with checked_by_lightning():
         fabric = Fabric(**placement(config.trainer))
 
@@ -61,7 +60,10 @@ def evaluate(model: str, request: Request) -> Report:
         history.sort(key=lambda snapshot: snapshot.step)
         report = concluded(report, [*stated, *config.claims], notes=loaded.notes, config=settings, history=history)
         world.from_leader(lambda: publish(report, out))
+        for snapshot in history:
+            tracker.log_snapshot(snapshot)
         tracker.log_report(report)
+    refuse_untested(report, config.claims)
     return report
 
 

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from robustlit.evaluation.evaluator import Evaluator, forget_progress
+from robustlit.errors import InputError
+from robustlit.evaluation.evaluator import Evaluator
 from robustlit.evaluation.report import ModelDetails, Report
+from robustlit.evaluation.store import forget_progress
 from robustlit.models import LoadedModel
-from robustlit.reporting import Scope, check_claims, judge_claims, print_report, write_report
+from robustlit.reporting import Scope, check_claims, failed_claims, judge_claims, print_report, write_report
 from robustlit.reporting.store import PAGE_FILE
 from robustlit.settings.claims import Claim
 
 
-def refuse_idle_claims(evaluator: Evaluator, *, baseline_to_come: bool = False) -> None:
+def refuse_idle_claims(evaluator: Evaluator) -> None:
     """A gate that could never close is a mistake in the config."""
     plan, suite = evaluator.plan, evaluator.suite
     settings, origin = plan.settings, suite.clean.images.origin
@@ -24,10 +26,17 @@ def refuse_idle_claims(evaluator: Evaluator, *, baseline_to_come: bool = False) 
         shifts=[named.name for named in suite.sets if named.kind == "shift"],
         scenarios=[game.name for game in plan.games],
         corruptions=bool(suite.corrupted),
-        baseline=baseline_to_come or evaluator.has_baseline,
+        baseline=evaluator.baseline is not None or settings.corruptions.baseline == "standard",
         perturbations=evaluator.sequences is not None,
     )
     check_claims(settings.claims, scope)
+
+
+def refuse_untested(report: Report, claims: Sequence[Claim]) -> None:
+    """A gate must not open on a claim that went unjudged. A failed claim has a status of its own."""
+    for verdict in [] if failed_claims(report.claims) else judge_claims(report, claims):
+        if verdict.status == "untested":
+            raise InputError(f"the claim about {verdict.claim['metric']} was not judged: {verdict.reason}")
 
 
 def details_of(loaded: LoadedModel) -> ModelDetails:

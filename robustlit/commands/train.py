@@ -9,25 +9,26 @@ from typing import Any
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.loggers import CSVLogger, Logger
-from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 
 from robustlit.callbacks import AtomicCheckpointIO, EvaluateCheckpoints, RunCheckpoints
 from robustlit.callbacks.checkpoints import BEST, KEPT, LAST
 from robustlit.commands.devices import checked_by_lightning, placement, quieten_lightning
-from robustlit.commands.finish import concluded, details_of, publish, refuse_idle_claims
+from robustlit.commands.finish import concluded, details_of, publish, refuse_idle_claims, refuse_untested
 from robustlit.commands.folder import BASELINE, CHECKPOINTS, HISTORY, claim_folder
 from robustlit.config import Config
 from robustlit.data import ImageSet, Preprocessing, TrainingSets, load_test_set, load_training_sets, pin_splits
 from robustlit.data.datamodule import ImageDataModule
 from robustlit.errors import InputError
+from robustlit.evaluation.baselines import Unmeasured
 from robustlit.evaluation.evaluator import Evaluator
 from robustlit.evaluation.options import with_noise_of
 from robustlit.evaluation.report import Report
+from robustlit.evaluation.suite import Suite
 from robustlit.evaluation.world import World
 from robustlit.models import Card, LoadedModel, build_network, load_model
 from robustlit.modules import RobustModule, build_module
-from robustlit.reporting.tracking import Tracker
+from robustlit.reporting.tracking import Tracker, is_first_process
 from robustlit.seeding import derive_seed
 from robustlit.settings.methods import Standard
 from robustlit.settings.optimizer import OptimizerSettings
@@ -42,22 +43,20 @@ def train(config: Config, *, name: str) -> Report:
     config = _pinned(config)
     sets = load_training_sets(config.data, seed=config.seed)
     module = _module(config, sets.train)
-    trains_baseline = config.corruptions.baseline == "standard" and config.corruptions.source != "none"
-    final, curves = _evaluators(config, sets.train, module)
-    refuse_idle_claims(final, baseline_to_come=trains_baseline)
+    final, curves = _evaluators(config, sets.train)
+    refuse_idle_claims(final)
     final.check(module.network)
     data = ImageDataModule(sets, config.data, seed=config.seed, filling=module.filling)
     _trainer(config, len(sets.train), callbacks=[], loggers=[])  # refused before there is a folder
 
     settings = config.model_dump(mode="json")
     inputs = [sets.train.digest(), sets.train.labels.tolist(), *(named.fingerprint for named in final.suite.sets)]
-    leads = rank_zero_only.rank == 0
+    leads = is_first_process()
     out = claim_folder(config.out, name=name, config=settings, inputs=inputs, overwrite=config.overwrite, leads=leads)
     with Tracker(config.wandb, out, settings, job="train", resume=True) as tracker:
-        if trains_baseline:
+        if config.corruptions.baseline == "standard" and final.suite.corrupted:
             baseline = _train_baseline(config, sets, out / BASELINE)
-            for evaluator in (final, curves):
-                evaluator.relate_to(baseline.network, name="standard training")
+            final.baseline = curves.baseline = Unmeasured("standard training", baseline.network)
         watcher = EvaluateCheckpoints(curves, pattern=KEPT, record=out / HISTORY)
         watchers = [watcher] if config.checkpoints.count else []
         best, world = _fit(module, data, config, sets, out, callbacks=watchers, logger=tracker.logger or None)
@@ -69,6 +68,7 @@ def train(config: Config, *, name: str) -> Report:
         tracker.log_report(report)
         for file in (LAST, BEST):
             tracker.log_checkpoint(out / CHECKPOINTS / file, best=file == BEST)
+    refuse_untested(report, config.claims)
     return report
 
 
@@ -113,20 +113,20 @@ def _network(config: Config, train: ImageSet) -> nn.Module:
     return build_network(config.model, shape=train.shape, classes=len(train.classes), mean=mean, std=std)
 
 
-def _evaluators(config: Config, train: ImageSet, module: RobustModule) -> tuple[Evaluator, Evaluator]:
+def _evaluators(config: Config, train: ImageSet) -> tuple[Evaluator, Evaluator]:
     """One for the selected checkpoint, and a cheap one for the curves."""
-    if config.corruptions.baseline == "standard":
-        config = config.model_copy(update={"corruptions": config.corruptions.model_copy(update={"baseline": "none"})})
     clean = load_test_set(config.data, classes=train.classes, preprocessing=Preprocessing(train.shape))
     final = Evaluator(clean, config, source=config.data, reused=True)
-    # In forward passes: training takes three an image, and an evaluated image one a set, or hundreds if attacked.
-    per_image = sum(
-        (1500 if config.sigma else 200) if named.measured and not named.corruption else 5 if config.sigma else 1
-        for named in final.suite.sets
-    )
-    affordable = _epochs(config, len(train), 1) * len(train) // (per_image * (config.checkpoints.count + 1))
-    sample = config.checkpoints.sample or min(max(affordable, 30), 1000)
+    sample = config.checkpoints.sample or _affordable_sample(config, len(train), final.suite)
     return final, Evaluator(clean, config.for_curves(sample), source=config.data, cap=sample)
+
+
+def _affordable_sample(config: Config, images: int, suite: Suite) -> int:
+    """A sample on which all the checkpoints cost about a third of the training, counted in forward passes."""
+    attacked, classified = (1500, 5) if config.sigma else (200, 1)
+    per_image = sum(attacked if named.measured and not named.corruption else classified for named in suite.sets)
+    affordable = _epochs(config, images, 1) * images // (per_image * (config.checkpoints.count + 1))
+    return min(max(affordable, 30), 1000)
 
 
 def _train_baseline(config: Config, sets: TrainingSets, out: Path) -> LoadedModel:

@@ -65,7 +65,9 @@ def _override(argument: str) -> Tree:
     if not (key and equals):
         raise InputError(f"expected key=value, not {argument!r}")
     # Only lists, mappings, quoted text and plain constants are YAML: `out=007` and `out=a #1` are folder names.
-    value = parse_yaml(text, source=key) if text[:1] in "[{'\"" or text.lower() in ("null", "true", "false") else text
+    value: Any = (
+        parse_yaml(text, source=key) if text[:1] in "[{'\"" or text.lower() in ("null", "true", "false") else text
+    )
     for number in (int, float):
         try:
             if str(number(text)) == text:

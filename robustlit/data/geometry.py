@@ -1,12 +1,13 @@
 """What a model takes, and the resize and centre crop that lead there without squashing the image."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from robustlit.errors import InputError
+from robustlit.settings.model import Interpolation
 
 Shape = tuple[int, int, int]
 
@@ -16,7 +17,7 @@ class Preprocessing(NamedTuple):
     """The (C, H, W) that the model takes; ``None`` leaves the set as it is."""
     resize: int | None = None
     """The shorter side before the centre crop; by default, just enough to cover ``shape``."""
-    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    interpolation: Interpolation = "bilinear"
 
 
 class Crop(NamedTuple):
@@ -44,7 +45,9 @@ def fit_tensor(images: Tensor, to: Preprocessing) -> Tensor:
     channels, rows, columns = to.shape
     if images.shape[2:] != (rows, columns):
         crop = plan_crop(images.shape[2], images.shape[3], to.shape, to.resize)
-        images = F.interpolate(images, (crop.height, crop.width), mode=to.interpolation, antialias=True)
+        smooth = to.interpolation != "nearest"
+        mode = to.interpolation if smooth else "nearest-exact"  # as Pillow's
+        images = F.interpolate(images, (crop.height, crop.width), mode=mode, antialias=smooth)
         images = images[..., crop.top : crop.top + rows, crop.left : crop.left + columns].clamp(0, 1)
     return with_channels(images, channels).contiguous()
 

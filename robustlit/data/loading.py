@@ -59,7 +59,6 @@ def load_test_set(
     *,
     classes: Sequence[str] | None = None,
     preprocessing: Preprocessing = AS_IT_IS,
-    seed: int | None = None,
 ) -> ImageSet:
     """The whole test split, with its labels matched to ``classes``. No seed moves it."""
     images = open_test_split(source, source.held_out if isinstance(source, DataSettings) else None)

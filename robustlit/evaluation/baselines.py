@@ -2,14 +2,53 @@
 
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
+
+from torch import nn
 
 from robustlit.errors import InputError
 from robustlit.evaluation.pooling import NamedBaseline
 from robustlit.evaluation.report import Report
 from robustlit.evaluation.suite import Suite
 from robustlit.metrics import ALEXNET, Baseline
+from robustlit.models import load_model
+from robustlit.settings.model import ModelSettings
 
 FIRST_WNID = "n01440764"
+
+
+class Unmeasured(NamedTuple):
+    """A network whose errors are still to be measured."""
+
+    name: str
+    network: nn.Module
+
+
+def choose(name: str | None, suite: Suite) -> NamedBaseline | Unmeasured | None:
+    """What ``corruptions.baseline`` names. For ``standard``, training supplies the network later."""
+    if not suite.corrupted or name in ("none", "standard"):
+        return None
+    if name is None or name == "alexnet":
+        if suite.family == "imagenet_c" and is_imagenet(suite):
+            return NamedBaseline("alexnet", ALEXNET)
+        if name is None:
+            return None
+        raise InputError(
+            "corruptions.baseline: AlexNet's errors hold for ImageNet only; name a report or a checkpoint, or none"
+        )
+    if not names_checkpoint(name):
+        return from_report(Report.read(Path(name)), suite, name=name)
+    clean = suite.clean.images
+    loaded = load_model(name, ModelSettings(), shape=clean.shape, classes=len(clean.classes))
+    if loaded.card.classes not in (None, clean.classes) or loaded.card.shape not in (None, clean.shape):
+        raise InputError(f"corruptions.baseline: {name} has other classes or another input size")
+    return Unmeasured(name, loaded.network)
+
+
+def names_checkpoint(name: str | None) -> bool:
+    if name is None or name in ("none", "alexnet", "standard"):
+        return False
+    return not (Path(name).is_dir() or Path(name).suffix.lower() == ".json")
 
 
 def is_imagenet(suite: Suite) -> bool:
@@ -17,19 +56,6 @@ def is_imagenet(suite: Suite) -> bool:
     published = suite.family == "imagenet_c" and not suite.corrupted[0].maker
     named = images.classes[0] == FIRST_WNID or getattr(images.read, "imagenet", False)
     return len(images.classes) == 1000 and images.competing is None and (published or named)
-
-
-def alexnet(suite: Suite) -> NamedBaseline:
-    if not (is_imagenet(suite) and suite.family == "imagenet_c"):
-        raise InputError(
-            "corruptions.baseline: AlexNet's errors hold for ImageNet only; name a report or a checkpoint, or none"
-        )
-    return NamedBaseline("alexnet", ALEXNET)
-
-
-def names_report(baseline: str) -> bool:
-    path = Path(baseline)
-    return path.is_dir() or path.suffix.lower() == ".json"
 
 
 def from_report(report: Report, suite: Suite, *, name: str) -> NamedBaseline:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -109,8 +109,10 @@ class Examiner:
             return self._unproved(predict(self.victim, batch, seed=seed)), confidence
         if self.smoothed:
             if threat:
-                options = {"indices": batch.indices, "seed": seed, "radii": radii, "targets": targets}
-                return self.smoothed.certify(batch.images, threat, **options), confidence
+                proved = self.smoothed.certify(
+                    batch.images, threat, indices=batch.indices, seed=seed, radii=radii, targets=targets
+                )
+                return proved, confidence
             return self._unproved(self.smoothed.predict(batch.images, indices=batch.indices, seed=seed)), confidence
         with torch.no_grad():
             logits = self.network(batch.images).float()
@@ -131,7 +133,11 @@ class Examiner:
         plan = self.plan
         if (threat := plan.attacked_threat) is None:
             return []
-        options = {"settings": plan.settings.attack, "seed": plan.settings.seed, "custom": plan.custom_attacks}
+        options: dict[str, Any] = {
+            "settings": plan.settings.attack,
+            "seed": plan.settings.seed,
+            "custom": plan.custom_attacks,
+        }
         predicted, wrong = self._one_hot(certificate.prediction), ~self._one_hot(batch.labels)
         impossible = ((certificate.radius >= threat.eps) & (certificate.radius > 0))[:, None] & ~predicted
         if plan.certified_threat and threat.eps <= plan.certified_threat.eps:

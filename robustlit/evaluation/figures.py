@@ -96,11 +96,8 @@ def _game_figures(game: Game, measures: Measures, plan: Plan) -> dict[str, Figur
 
 
 def _reachable(measures: Measures, plan: Plan) -> dict[str, Flags]:
-    ends = {
-        "certified": plan.certified_threat and ~measures.ruled_out,
-        "attacked": plan.attacked_threat and measures.reached,
-    }
-    return {end: pairs for end, pairs in ends.items() if pairs is not None}
+    certified = {"certified": ~measures.ruled_out} if plan.certified_threat else {}
+    return certified | ({"attacked": measures.reached} if plan.attacked_threat else {})
 
 
 def _calibration(answers: Answers) -> dict[str, Figure]:
@@ -173,7 +170,7 @@ def _group_details(game: Game, measures: Measures, classes: Sequence[str], plan:
     for source in np.intersect1d(game.sources.nonzero(), measures.label):
         rows = measures.label == source
         counts = {end: pairs[rows].sum(axis=0).tolist() for end, pairs in ends.items()}
-        for target in np.flatnonzero(game.pairs[source]):
+        for target in np.flatnonzero(game.pairs[source]).tolist():
             found = {end: column[target] for end, column in counts.items()}
             pair = {"source": classes[source], "target": classes[target], "n": int(rows.sum())}
             risks.append(PairRisk(**pair, reached=found.get("attacked"), open=found.get("certified")))

@@ -52,7 +52,7 @@ class Gallery:
             yield "corruption", 0, results.prediction[0], None, None
         if not isinstance(results, Measures):
             return
-        for row in np.flatnonzero(results.certified & ~results.correct):
+        for row in np.flatnonzero(results.certified & ~results.correct).tolist():
             yield "incorrect_certified", row, results.prediction[row], None, None
         for example in () if named.corruption else findings.examples:
             label = results.label[example.row]

@@ -51,7 +51,14 @@ class Loop:
     """Runs one network over a suite. The tasks are the same for any number of processes, and so are the results."""
 
     def __init__(
-        self, network: nn.Module, plan: Plan, suite: Suite, world: World, *, store: Store | None, out: Path | None
+        self,
+        network: nn.Module,
+        plan: Plan,
+        suite: Suite,
+        world: World,
+        *,
+        store: Store | None = None,
+        out: Path | None = None,
     ) -> None:
         self.network, self.plan, self.suite, self.world, self.store, self.out = network, plan, suite, world, store, out
         clean = suite.clean.images
@@ -81,7 +88,7 @@ class Loop:
         pieces = []
         with progress_bar("Evaluating", total=sum(task.size for task in mine), show=self.world.leads) as bar:
             for task in mine:
-                if (piece := self.store and self.store.load(task.key)) is None:
+                if (piece := self.store.load(task.key) if self.store else None) is None:
                     piece = self._run_task(task)
                     if self.store:
                         self.store.save(task.key, piece)

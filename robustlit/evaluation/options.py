@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from robustlit.data import ImageSet, Preprocessing, as_image_set, match_to_model, numbered
+from robustlit.errors import InputError
 from robustlit.evaluation.evaluator import Evaluator
 from robustlit.models import Card, check_network
 from robustlit.settings.data import ShiftSettings, SourceSettings
 from robustlit.settings.evaluation import EvaluationSettings
+
+Settings = TypeVar("Settings", bound=EvaluationSettings)
 
 _MAIN_KEYS = {"certify": "method", "attack": "suite", "corruptions": "source", "perturbations": "source"}
 
@@ -41,6 +44,7 @@ def evaluator_for(
     given = {name: as_image_set(shift) for name, shift in (shifts or {}).items() if name not in described}
     inherited = {"threat": card.threat, "scenario": card.scenarios if options.get("threat", card.threat) else ()}
     settings = with_noise_of(card, EvaluationSettings.parse(inherited | options | {"shifts": described}))
+    refuse_training_baseline(settings)
     clean = fit_to_network(as_image_set(data), network, classes=classes or card.classes, preprocessing=preprocessing)
     return Evaluator(
         clean,
@@ -53,10 +57,15 @@ def evaluator_for(
     )
 
 
-def with_noise_of(card: Card, settings: EvaluationSettings) -> EvaluationSettings:
+def with_noise_of(card: Card, settings: Settings) -> Settings:
     """A noise-trained network is deployed smoothed, at its own sigma unless another is given."""
     certify = settings.certify.model_copy(update={"sigma": settings.certify.sigma or card.sigma})
     return settings.model_copy(update={"certify": certify})
+
+
+def refuse_training_baseline(settings: EvaluationSettings) -> None:
+    if settings.corruptions.baseline == "standard":
+        raise InputError("corruptions.baseline=standard trains a model; here, name a checkpoint or a report")
 
 
 def fit_to_network(

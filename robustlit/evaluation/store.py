@@ -1,6 +1,7 @@
 """Finished pieces of an evaluation, kept on disk so that an interrupted one goes on."""
 
 import json
+import shutil
 from collections.abc import Sequence
 from hashlib import sha256
 from pathlib import Path
@@ -12,6 +13,8 @@ import numpy as np
 from robustlit.evaluation.report import Picture
 from robustlit.evaluation.results import Answers, Measures
 from robustlit.files import replacing
+
+PROGRESS_FOLDER = ".progress"
 
 
 class Piece(NamedTuple):
@@ -46,3 +49,8 @@ class Store:
 
     def _path(self, key: Sequence[object]) -> Path:
         return self.folder / f"{sha256(repr((self.identity, key)).encode()).hexdigest()[:32]}.npz"
+
+
+def forget_progress(out: Path) -> None:
+    """Drop the finished pieces, once the report that they led to is written."""
+    shutil.rmtree(out / PROGRESS_FOLDER, ignore_errors=True)

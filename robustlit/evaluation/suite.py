@@ -16,6 +16,7 @@ from robustlit.data import Batch, ImageSet, Preprocessing, load_corrupted_sets
 from robustlit.evaluation.plan import Plan
 from robustlit.seeding import generator_for
 from robustlit.settings.data import SourceSettings
+from robustlit.settings.evaluation import CorruptionSettings
 
 
 class Corruption(NamedTuple):
@@ -26,14 +27,22 @@ class Corruption(NamedTuple):
 class CorruptionMaker:
     """Corrupts clean batches, and keeps what it made for the next checkpoint until its memory is full."""
 
-    def __init__(self, family: str, *, seed: int, cache_bytes: int = 0) -> None:
-        self.family, self.seed, self.room = family, seed, cache_bytes
+    def __init__(self, settings: CorruptionSettings, *, seed: int, keeps: bool) -> None:
+        self.family, self.elastic, self.seed = settings.family, settings.elastic, seed
+        self.room = settings.cache_mb * 2**20 if keeps else 0
         self._made: dict[tuple[Corruption, bytes], Tensor] = {}
 
     def __call__(self, clean: Batch, corruption: Corruption) -> Tensor:
         key = corruption, clean.indices.cpu().numpy().tobytes()
         if (levels := self._made.get(key)) is None:
-            images = corrupt(clean.images, *corruption, indices=clean.indices, seed=self.seed, family=self.family)
+            images = corrupt(
+                clean.images,
+                *corruption,
+                indices=clean.indices,
+                seed=self.seed,
+                family=self.family,
+                elastic=self.elastic,
+            )
             levels = images.mul(255).round().to(torch.uint8)
             # Every checkpoint asks in the same order, so evicting an old batch for a new one would never hit.
             if levels.nbytes <= self.room:
@@ -64,7 +73,7 @@ class NamedSet:
     @cached_property
     def digest(self) -> str:
         """Of the whole set, whatever the sample and the seed of its corruption."""
-        made = (self.maker.family, self.corruption) if self.maker else ()
+        made = (self.maker.family, self.maker.elastic, self.corruption) if self.maker else ()
         return short_hash(self.images.digest(), self.images.shape, self.images.competing, made)
 
     @cached_property
@@ -108,16 +117,19 @@ class Suite:
             name = f"corruptions/{corruption.name}/{corruption.severity}"
             # A smoothed classifier's every answer is costly, so there the sample holds for accuracy too.
             count = min(sample, whole.count) if plan.sigma else whole.count
-            sizes = {"count": count, "measured": min(sample, whole.measured) * corruptions.measure}
-            return replace(whole, name=name, kind="corruption", corruption=corruption, **sizes, **more)
+            measured = min(sample, whole.measured) * corruptions.measure
+            return replace(
+                whole, name=name, kind="corruption", corruption=corruption, count=count, measured=measured, **more
+            )
 
-        sets, family = [named("clean", "clean", clean, source.limit)], None
+        sets = [named("clean", "clean", clean, source.limit)]
+        family: str | None = None
         for name, images in shifts.items():
             own_limit = settings.shifts[name].limit if name in settings.shifts else None
             sets.append(named(name, "shift", images, own_limit or source.limit))
         if corruptions.source == "generated":
             family = corruptions.family
-            maker = CorruptionMaker(family, seed=settings.seed, cache_bytes=reused * corruptions.cache_mb * 2**20)
+            maker = CorruptionMaker(corruptions, seed=settings.seed, keeps=reused)
             kinds = [Corruption(name, severity) for name, levels in FAMILIES[family].items() for severity in levels]
             sets += [corrupted(sets[0], corruption, maker=maker) for corruption in kinds]
         elif corruptions.source != "none":

@@ -1,8 +1,7 @@
 """Telling one network from another, and refusing those on which no figure would mean anything."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import chain
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from robustlit.errors import InputError
 from robustlit.models.importing import blamed_on
+from robustlit.modes import device_of, in_eval_mode, keeping_random_state
 
 
 def weights_digest(network: nn.Module) -> str:
@@ -28,7 +28,7 @@ def check_network(network: nn.Module, shape: Sequence[int], classes: int | None 
     """
     check_weights(network)
     images = _probes(network, shape)
-    with _undisturbed(network, images.device):
+    with in_eval_mode(network), keeping_random_state(images.device):
         logits, alone = _logits(network, images), _logits(network, images[:1])
         # A random network is left to the attacks' checks for masking, which report it.
         if _differ(logits[:1], alone) and torch.equal(alone, _logits(network, images[:1])):
@@ -44,7 +44,7 @@ def check_network(network: nn.Module, shape: Sequence[int], classes: int | None 
 def returns_probabilities(network: nn.Module, shape: Sequence[int]) -> bool:
     """Whether the network seems to end in a softmax."""
     images = _probes(network, shape)
-    with _undisturbed(network, images.device):
+    with in_eval_mode(network), keeping_random_state(images.device):
         outputs = _logits(network, images)
     return bool((outputs >= 0).all() and ((outputs.sum(dim=1) - 1).abs() < 1e-4).all())
 
@@ -58,9 +58,8 @@ def check_weights(network: nn.Module) -> None:
 
 def _probes(network: nn.Module, shape: Sequence[int]) -> Tensor:
     """Three images, unlike in brightness so that statistics taken over the batch show."""
-    device = next((tensor.device for tensor in _tensors(network).values()), torch.device("cpu"))
     brightness = torch.tensor([1.0, 0.4, 0.1]).view(3, 1, 1, 1)
-    return (torch.rand(3, *shape, generator=torch.Generator().manual_seed(0)) * brightness).to(device)
+    return (torch.rand(3, *shape, generator=torch.Generator().manual_seed(0)) * brightness).to(device_of(network))
 
 
 def _logits(network: nn.Module, images: Tensor) -> Tensor:
@@ -91,15 +90,3 @@ def _differ(one: Tensor, other: Tensor) -> bool:
 
 def _tensors(network: nn.Module) -> dict[str, Tensor]:
     return dict(chain(network.named_parameters(), network.named_buffers()))
-
-
-@contextmanager
-def _undisturbed(network: nn.Module, device: torch.device) -> Iterator[None]:
-    modes = {module: module.training for module in network.modules()}
-    network.eval()
-    try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training

@@ -118,7 +118,8 @@ def _short(text: str, length: int = MAX_LABEL) -> str:
 
 
 def _draw_bars(rows: Sequence[Bar], canvas: Canvas) -> None:
-    axes, used = canvas.subplots(), set()
+    axes = canvas.subplots()
+    used: set[str] = set()
     for at, bar in enumerate(rows):
         layers = [
             (1.0, WRONG),

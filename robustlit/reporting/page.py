@@ -62,6 +62,6 @@ def _render(template: str, **values: Any) -> str:
 
 
 def _heat(share: float) -> Markup:
-    stops, colours = zip(*_HEAT, strict=True)
-    red, green, blue = (round(np.interp(share, stops, channel)) for channel in zip(*colours, strict=True))
+    stops, colours = [stop for stop, _ in _HEAT], np.array([colour for _, colour in _HEAT])
+    red, green, blue = (round(np.interp(share, stops, channel)) for channel in colours.T)
     return Markup(f"background:rgb({red},{green},{blue}){';color:#fff' * (share > 0.56)}")

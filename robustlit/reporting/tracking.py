@@ -26,6 +26,11 @@ STEP = "trainer/global_step"
 _log = logging.getLogger(__name__)
 
 
+def is_first_process() -> bool:
+    """Known before the Trainer has started the others."""
+    return bool(rank_zero_only(lambda: True)())
+
+
 @contextmanager
 def _survived(action: str) -> Iterator[None]:
     try:
@@ -74,12 +79,11 @@ class Tracker:
         self.logger: Logger | Literal[False] = False
         """For the Trainer. Every process gets one or none does, so that they all reduce the same metrics."""
         self._run: Run | None = None
-        self._logged_steps: set[int] = set()
         mode = settings.mode or os.environ.get("WANDB_MODE", "online")
         if settings.project is None or mode in ("off", "disabled"):
             return
         self.logger = DummyLogger()
-        if rank_zero_only.rank == 0:
+        if is_first_process():
             with _survived("start"):
                 self._run = self._start(online=mode not in ("offline", "dryrun"), resume=resume)
                 self._run.define_metric(STEP)
@@ -150,8 +154,7 @@ class Tracker:
 
     def log_snapshot(self, snapshot: Snapshot) -> None:
         """Add a checkpoint's figures to the curves, at the step at which it was saved."""
-        if self._run is not None and snapshot.step not in self._logged_steps:
-            self._logged_steps.add(snapshot.step)
+        if self._run is not None:
             with _survived("log a checkpoint's figures"):
                 self._run.log({key: figure.value for key, figure in snapshot.metrics.items()} | {STEP: snapshot.step})
 
@@ -159,8 +162,6 @@ class Tracker:
         """Put the figures in the summary under their own keys, and log the tables, the charts and the page."""
         if self._run is None:
             return
-        for snapshot in report.history:
-            self.log_snapshot(snapshot)
         with _survived("log the report's figures"):
             summary: dict[str, Any] = {key: figure.value for key, figure in report.metrics.items()}
             generated = [
@@ -204,7 +205,7 @@ def _tables(report: Report) -> dict[str, Any]:
     for number, scenario in enumerate(wording.scenarios(report)):
         # A table's key becomes a file name, which a scenario's name may not be fit for.
         found[f"group_{number}"] = tables.group_table(report, names, scenario)
-    logged = {f"tables/{key}": wandb.Table(table.columns, _values(table)) for key, table in found.items() if table}
+    logged = {f"tables/{key}": wandb.Table([*table.columns], _values(table)) for key, table in found.items() if table}
     figures = [[key, f.value, f.n, *(f.interval or (None, None))] for key, f in report.metrics.items()]
     return logged | {"tables/metrics": wandb.Table(["metric", "value", "n", "low", "high"], figures)}
 

@@ -24,8 +24,11 @@ class CorruptionSettings(Schema):
     """`none`, `generated`, or the folder or name of a published set."""
     family: Literal["imagenet_c", "mnist_c"] = "imagenet_c"
     """What to generate: ImageNet-C's 15 corruptions at 5 severities, or MNIST-C's 15."""
+    elastic: Literal["imagecorruptions", "published"] = "imagecorruptions"
+    """Which elastic transform to generate: that of the `imagecorruptions` package, or that of the published sets."""
     baseline: Location | None = None
-    """What mCE is relative to: `alexnet` (the default on ImageNet), a report, a checkpoint, or in training `standard`."""
+    """What mCE is relative to: `alexnet` (the default on ImageNet), `none`, a report or a checkpoint.
+    In training, `standard` trains the same network the standard way for it."""
     measure: bool = True
     """Also certify, attack and play the scenarios on the corrupted sets."""
     sample: int = Field(100, ge=1)

@@ -116,7 +116,8 @@ def test_a_run_records_config_curves_summary_and_tables_but_no_data(full, tmp_pa
     with Tracker(offline(id="first", tags=["a"]), tmp_path, {"threat": {"eps": 0.1}}) as tracker:
         assert isinstance(tracker.logger, WandbLogger)
         fit(tracker)
-        tracker.log_snapshot(report.history[0])
+        for snapshot in report.history:
+            tracker.log_snapshot(snapshot)
         tracker.log_checkpoint(checkpoint)
         tracker.log_report(report)
     recorded = Recorded(tmp_path, "first")
