@@ -22,7 +22,9 @@ class CrownIbpModule(BoundedModule[CrownIbp]):
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         bounds = self.propagate(images)
         kappa = between(self.method.kappa_start, self.method.kappa_end, self.strength)
-        return kappa * cross_entropy(bounds.logits, labels) + (1 - kappa) * self._robust_loss(bounds, labels)
+        robust = self._robust_loss(bounds, labels)
+        # Even with a weight of 0, the clean loss would cost a backward pass.
+        return kappa * cross_entropy(bounds.logits, labels) + (1 - kappa) * robust if kappa else robust
 
     def _robust_loss(self, bounds: Bounds, labels: Tensor) -> Tensor:
         beta = between(self.method.beta_start, self.method.beta_end, self.strength)

@@ -5,14 +5,14 @@ from math import prod
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from robustlit.certify.ball import dot, least_on_clipped_l2_ball
 from robustlit.certify.engine import Interval, transpose
 from robustlit.certify.native.graph import IMAGE, Conv, Graph, Linear, MaxPool, Mix, Relu, Reshape, Scale, Step
 from robustlit.certify.native.intervals import Boxes
-from robustlit.certify.native.kernels import through_relu
+from robustlit.certify.native.kernels import on_box, through_relu
 from robustlit.certify.native.relaxations import PoolLines, ReluLines, pool_lines, relu_lines
+from robustlit.certify.native.transposition import transpose_conv
 from robustlit.certify.native.windows import Groups, Rows, channels_first, channels_last, keeps_windows
 from robustlit.threat import Threat
 
@@ -100,13 +100,14 @@ class Backward:
         lines, values = self.relaxation.relu(number), rows.values
         upper, intercept = self._take(lines.upper_slope, rows)[:, None], self._take(lines.intercept, rows)
         if self.relaxation.parallel:
-            self._gain(dot(values, intercept) / 2)
-            self.slack = self.slack + dot(values.abs(), intercept) / 2
+            middle, reach = on_box(values, intercept, intercept)
+            self._gain(middle / 2)
+            self.slack = self.slack + reach / 2
             return values * upper
         lower = self._take(lines.lower_slope, rows)[:, None]
         if self.slopes:
             lower = self.slopes(number, lower, intercept[:, None], values.shape)
-        values, constant = through_relu(values, lower, upper - lower, intercept)
+        values, constant = through_relu(values, lower, upper, intercept)
         self._gain(constant)
         return values
 
@@ -122,7 +123,7 @@ class Backward:
 
     def _on_box(self, rows: Rows, node: int) -> Interval:
         centre, radius = (self._take(channels_last(part), rows) for part in self.relaxation.boxes[node])
-        middle, reach = dot(rows.values, centre), dot(rows.values.abs(), radius)
+        middle, reach = on_box(rows.values, centre, radius)
         return Interval(middle - reach, middle + reach)
 
     def _on_ball(self, rows: Rows, exact: bool) -> Interval:
@@ -143,17 +144,6 @@ class Backward:
 
     def _gain(self, constant: Tensor) -> None:
         self.constant = self.constant + constant.to(torch.promote_types(constant.dtype, torch.float32))
-
-
-def transpose_conv(op: Conv, rows: Rows, shape: Sequence[int]) -> Rows:
-    flat = op.laid_out(channels_first(rows.values.flatten(0, 1)))
-    padding, extra = (0, 0), [0, 0]
-    if rows.window is None:
-        padding = op.padding
-        extra = [(shape[1 + axis] + 2 * padding[axis] - op.span[axis]) % op.stride[axis] for axis in (0, 1)]
-    flat = F.conv_transpose2d(flat, op.weight, None, op.stride, padding, extra, op.groups, op.dilation)
-    values = channels_last(flat).contiguous().unflatten(0, rows.values.shape[:2])
-    return Rows(values, rows.window and rows.window.before(op), spills=True)
 
 
 def _spread(constant: Tensor, shape: Sequence[int]) -> Tensor:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from robustlit.certify.engine import Interval, margin_spec
-from robustlit.certify.native.backward import Backward, Relaxation, Slopes, transpose_conv
+from robustlit.certify.native.backward import Backward, Relaxation, Slopes
 from robustlit.certify.native.graph import IMAGE, Conv, Graph, Linear, MaxPool, Relu, Reshape, Scale, output_of
 from robustlit.certify.native.intervals import Box, Boxes, intersection, loose_steps, propagate
+from robustlit.certify.native.transposition import transpose_conv
 from robustlit.certify.native.windows import Groups, Rows, Window, footprint
 from robustlit.threat import Threat
 
@@ -71,29 +72,32 @@ def bound_neurons(relaxation: Relaxation, node: int, chosen: Tensor, *, slopes: 
     graph, like = relaxation.graph, relaxation.images
     op, inputs, shape = graph[node]
     images, neurons = chosen // prod(shape), chosen % prod(shape)
+    one_row = relaxation.parallel and not any(isinstance(step.op, MaxPool) for step in graph.values())
+
+    def signed(rows: Tensor) -> Tensor:
+        """Unless the lines are parallel, the upper end takes a row of its own."""
+        return rows if one_row else torch.cat([rows, -rows], dim=1)
+
     if len(shape) == 3:
         area = prod(shape[1:])
         groups, units = Groups(images, neurons % area, shape[1:]), neurons // area
         every = Rows(torch.eye(shape[0]).to(like).view(-1, 1, 1, 1, shape[0]), Window())
         if isinstance(op, Conv):
             every = transpose_conv(op, every, graph[inputs[0]].shape)
-        rows = every._replace(values=every.values.index_select(0, units))
+        rows = every._replace(values=signed(every.values).index_select(0, units))
     else:
         groups, units = Groups(images), neurons
         if isinstance(op, Linear):
-            rows = Rows(op.weight.index_select(0, units)[:, None])
+            rows = Rows(signed(op.weight.index_select(0, units)[:, None]))
         else:
-            rows = Rows(like.new_zeros(len(units), prod(shape)).scatter(1, units[:, None], 1.0).view(-1, 1, *shape))
+            one_hot = like.new_zeros(len(units), prod(shape)).scatter(1, units[:, None], 1.0)
+            rows = Rows(signed(one_hot.view(-1, 1, *shape)))
     bias: Tensor | float = 0.0
     if isinstance(op, Conv | Linear):  # its rows are its weights, so the pass starts one step earlier
         node, bias = inputs[0], 0.0 if op.bias is None else op.bias[units]
 
-    backward = Backward(relaxation, groups, slopes=slopes)
-    if relaxation.parallel and not any(isinstance(step.op, MaxPool) for step in graph.values()):
-        lower, upper = backward.bound(node, rows)
-        return Interval(lower[:, 0] + bias, upper[:, 0] + bias)
-    lower = backward.bound(node, rows._replace(values=torch.cat([rows.values, -rows.values], dim=1))).lower
-    return Interval(lower[:, 0] + bias, bias - lower[:, 1])
+    lower, upper = Backward(relaxation, groups, slopes=slopes).bound(node, rows)
+    return Interval(lower[:, 0] + bias, upper[:, 0] + bias if one_row else bias - lower[:, 1])
 
 
 def bound_margins(

@@ -38,6 +38,11 @@ class Conv:
         return self.span != (1, 1) or self.stride == (1, 1) or self.weight.shape[1] >= 16
 
     @cached_property
+    def matrices(self) -> dict[Pair, Tensor]:
+        """Its transpose as a matrix, for each size of window that has needed one."""
+        return {}
+
+    @cached_property
     def span(self) -> Pair:
         """The height and width that one output sees."""
         height, width = self.weight.shape[2:]

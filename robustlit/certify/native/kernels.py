@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from robustlit.certify.ball import dot
 
 _where_positive = torch.ops.aten.threshold_backward
+_where_between = torch.ops.aten.hardtanh_backward
 
 
 class _BatchStatistics(Function):
@@ -62,10 +63,64 @@ def box_relu(centre: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
     return _BoxRelu.apply(centre, radius.to(centre.dtype))
 
 
-def through_relu(rows: Tensor, lower_slope: Tensor, extra_slope: Tensor, intercept: Tensor) -> tuple[Tensor, Tensor]:
+class _ThroughRelu(Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, lower: Tensor, upper: Tensor, intercept: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(rows, lower, upper, intercept)
+        negative = rows.clamp(max=0)
+        constant = dot(negative, intercept)
+        return negative.mul_(upper - lower).addcmul_(rows, lower), constant
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, by_rows: Tensor, by_constant: Tensor) -> tuple[Tensor | None, ...]:
+        rows, lower, upper, intercept = ctx.saved_tensors
+        scratch = rows.clamp(max=0)
+        by_intercept = _weighted_sum(by_constant, scratch)
+        by_upper = scratch.mul_(by_rows).sum(dim=1, keepdim=True)
+        by_lower = (rows.relu() * by_rows).sum_to_size(lower.shape) if ctx.needs_input_grad[1] else None
+        torch.mul(by_rows, upper - lower, out=scratch).addcmul_(_per_row(by_constant, rows), intercept[:, None])
+        _where_between.grad_input(scratch, rows, -torch.inf, 0, grad_input=scratch)
+        return scratch.addcmul_(by_rows, lower), by_lower, by_upper, by_intercept
+
+
+def through_relu(rows: Tensor, lower_slope: Tensor, upper_slope: Tensor, intercept: Tensor) -> tuple[Tensor, Tensor]:
     """Carry (G, S, ...) rows of a lower bound back through a ReLU, and give the (G, S) constants that they pick up.
 
-    Positive coefficients take the lower line, and negative ones the upper, whose slope is greater by ``extra_slope``.
+    Positive coefficients take the lower line, and negative ones the upper.
     """
-    negative = rows.clamp(max=0)
-    return (rows * lower_slope).addcmul_(negative, extra_slope), dot(negative, intercept)
+    return _ThroughRelu.apply(rows, lower_slope, upper_slope, intercept)
+
+
+class _OnBox(Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, centre: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(rows, centre, radius)
+        return dot(rows, centre), dot(rows.abs(), radius)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, by_middle: Tensor, by_reach: Tensor) -> tuple[Tensor | None, ...]:
+        rows, centre, radius = ctx.saved_tensors
+        by_rows = rows.sign().mul_(radius[:, None]).mul_(_per_row(by_reach, rows))
+        return (
+            by_rows.addcmul_(_per_row(by_middle, rows), centre[:, None]),
+            _weighted_sum(by_middle, rows) if ctx.needs_input_grad[1] else None,
+            _weighted_sum(by_reach, rows.abs()) if ctx.needs_input_grad[2] else None,
+        )
+
+
+def on_box(rows: Tensor, centre: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
+    """The (G, S) middles of (G, S, ...) linear functions on (G, ...) boxes, and how far they reach from there."""
+    return _OnBox.apply(rows, centre, radius)
+
+
+def _per_row(values: Tensor, rows: Tensor) -> Tensor:
+    return values.to(rows.dtype).view(*values.shape, *[1] * (rows.dim() - 2))
+
+
+def _weighted_sum(weights: Tensor, rows: Tensor) -> Tensor:
+    """(G, ...) sums of (G, S, ...) rows under (G, S) weights."""
+    if rows.shape[1] == 1:
+        return (rows * _per_row(weights, rows))[:, 0]
+    return torch.bmm(weights[:, None].to(rows.dtype), rows.flatten(2)).view(len(rows), *rows.shape[2:])

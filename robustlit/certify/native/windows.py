@@ -5,6 +5,7 @@ everything that they meet are laid out channels-last.
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -56,8 +57,18 @@ class Rows(NamedTuple):
     """Whether there may be nonzero values outside the map, which stand for padding and must not count."""
 
 
+class _Sites(NamedTuple):
+    """The different places of the groups' neurons. All channels at one place see the same window."""
+
+    span: slice
+    """Of the batch; ``images`` count from its start."""
+    images: Tensor
+    positions: Tensor
+    of_group: Tensor
+
+
 class Groups:
-    """The image that each group of rows belongs to, and for rows with windows, its neuron's position."""
+    """The image that each group of rows belongs to, in order, and for rows with windows, its neuron's position."""
 
     def __init__(self, images: Tensor | None, positions: Tensor | None = None, grid: Sequence[int] = ()) -> None:
         self.images, self.positions, self.grid = images, positions, grid
@@ -68,26 +79,35 @@ class Groups:
         if window is None:
             return values if self.images is None or len(values) == 1 else values.index_select(0, self.images)
         count, height, width, channels = values.shape
-        places = self.places(window, (height, width))
+        sites = self._sites
+        places = self._site_places(window, (height, width))
         if count > 1:
-            assert self.images is not None
-            places = places + self.images[:, None] * (height * width + 1)
-        table = F.pad(values.reshape(count, -1, channels), (0, 0, 0, 1)).flatten(0, 1)
+            values, places = values[sites.span], places + sites.images[:, None] * (height * width + 1)
+        table = F.pad(values.reshape(len(values), -1, channels), (0, 0, 0, 1)).flatten(0, 1)
         taken = (table[:, 0] if channels == 1 else table).index_select(0, places.flatten())
-        return taken.view(-1, *window.size, channels)
+        return taken.view(-1, *window.size, channels).index_select(0, sites.of_group)
 
     def places(self, window: Window, size: Sequence[int]) -> Tensor:
         """(G, window area) flat positions in a map of this size."""
-        assert self.positions is not None
-        key = (window, tuple(size))
+        return self._site_places(window, size).index_select(0, self._sites.of_group)
+
+    @cached_property
+    def _sites(self) -> _Sites:
+        assert self.images is not None and self.positions is not None
+        first, last, area = int(self.images[0]), int(self.images[-1]), prod(self.grid)
+        sites, of_group = ((self.images - first) * area + self.positions).unique(return_inverse=True)
+        return _Sites(slice(first, last + 1), sites // area, sites % area, of_group)
+
+    def _site_places(self, window: Window, size: Sequence[int]) -> Tensor:
+        key, positions = (window, tuple(size)), self._sites.positions
         if key not in self._places:
             rows, columns = (
-                torch.arange(count, device=self.positions.device)[:, None] * stride
-                + torch.arange(offset, offset + length, device=self.positions.device)
-                for count, length, stride, offset in zip(self.grid, *window, strict=True)
+                at[:, None] * stride + torch.arange(offset, offset + length, device=at.device)
+                for at, length, stride, offset in zip(
+                    (positions // self.grid[1], positions % self.grid[1]), *window, strict=True
+                )
             )
-            table = flat_positions(rows[:, None, :, None], columns[None, :, None, :], size)
-            self._places[key] = table.flatten(0, 1).flatten(1).index_select(0, self.positions)
+            self._places[key] = flat_positions(rows[:, :, None], columns[:, None, :], size).flatten(1)
         return self._places[key]
 
     def inside(self, rows: Rows, shape: Sequence[int]) -> Tensor:
