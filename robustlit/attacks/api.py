@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from robustlit.attacks.borrowing import in_eval_mode
 from robustlit.attacks.ledger import Ledger
 from robustlit.attacks.oracle import Oracle
 from robustlit.attacks.outside import CustomAttack, run_autoattack, run_custom
@@ -14,6 +13,7 @@ from robustlit.attacks.suites import run_fgsm, run_pgd, run_strong
 from robustlit.attacks.victim import Victim
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError
+from robustlit.modes import in_eval_mode
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Threat
 

@@ -6,18 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-
-@contextmanager
-def in_eval_mode(network: nn.Module) -> Iterator[None]:
-    """Eval mode, outside inference mode, with gradients off until asked for. Each layer gets its own mode back."""
-    modes = [(module, module.training) for module in network.modules()]
-    network.eval()
-    try:
-        with torch.inference_mode(False), torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
+from robustlit.modes import keeping_random_state
 
 
 @contextmanager
@@ -36,9 +25,8 @@ def frozen(network: nn.Module) -> Iterator[None]:
 @contextmanager
 def seeded_globally(seed: int, device: torch.device) -> Iterator[None]:
     """Seed the global generators, which random layers draw from, and put them back afterwards."""
-    cuda = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(devices=cuda, device_type="cuda"):
+    with keeping_random_state(device):
         torch.default_generator.manual_seed(seed)
-        for gpu in cuda:
-            torch.cuda.default_generators[gpu.index].manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
         yield

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from robustlit.attacks import losses
 from robustlit.attacks.api import mistakes
-from robustlit.attacks.borrowing import in_eval_mode
 from robustlit.attacks.gradient import fgsm, pgd
 from robustlit.attacks.ledger import Ledger
 from robustlit.attacks.oracle import Oracle
@@ -17,6 +16,7 @@ from robustlit.attacks.square import square
 from robustlit.attacks.suites import descend, one_by_one
 from robustlit.attacks.victim import Victim
 from robustlit.data.imageset import Batch
+from robustlit.modes import in_eval_mode
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Threat
 

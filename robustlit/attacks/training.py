@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from robustlit.attacks.ball import Ball
-from robustlit.attacks.borrowing import in_eval_mode
 from robustlit.errors import InputError
+from robustlit.modes import in_eval_mode
 from robustlit.threat import Threat
 
 

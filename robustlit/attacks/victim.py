@@ -12,9 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from robustlit.attacks.borrowing import in_eval_mode, seeded_globally
+from robustlit.attacks.borrowing import seeded_globally
 from robustlit.attacks.straight_through import StraightThrough
 from robustlit.errors import InputError
+from robustlit.modes import in_eval_mode
 
 Judge = Callable[[Tensor, Tensor], Tensor]
 """``(images, indices) -> (N,)`` deployed predictions; a negative one abstains."""
@@ -66,14 +67,21 @@ def examine(network: nn.Module, images: Tensor) -> Traits:
         # Outputs may differ only now and then, so drawing a number is enough; NumPy's draws show only in the outputs.
         random = not torch.equal(before, _generator_state(images.device)) or _differ(first, network(twins.clone()))
         differentiable, rounds = _try_gradient(network, twins)
+        # Logits can sum to 1 by chance at one image, so others have to agree.
+        probabilities = _sums_to_one(first) and _sums_to_one(network(torch.rand_like(twins)))
     return Traits(
         classes=first.shape[1],
         random=random,
         shares_draws=random and not _differ(first[0], first[1]),
         differentiable=differentiable,
         rounds=rounds,
-        probabilities=bool((first >= 0).all() and ((first.sum(dim=1) - 1).abs() < 1e-5).all()),
+        probabilities=probabilities,
     )
+
+
+def _sums_to_one(outputs: Tensor) -> bool:
+    tolerance = max(1e-5, 2 * torch.finfo(outputs.dtype).eps) if outputs.is_floating_point() else 1e-5
+    return bool((outputs >= 0).all() and ((outputs.float().sum(dim=1) - 1).abs() < tolerance).all())
 
 
 def _generator_state(device: torch.device) -> Tensor:

@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -164,10 +165,17 @@ def test_the_judge_has_the_last_word(mlp, answer):
     assert not run(mlp, Threat(eps=0.5), judge=lambda images, indices: answers[indices], steps=3).won.any()
 
 
-def test_restarts_only_add_wins(mlp):
-    once, often = (run(mlp, steps=1, restarts=restarts).won for restarts in (1, 8))
+def test_restarts_add_wins_as_independent_tries_do(behind):
+    def logits(images):  # only a quarter of the ball slopes towards the win
+        evidence = 100 * (images[:, 0, 0, 0] - 0.525).relu()
+        return torch.stack([torch.full_like(evidence, 2), evidence], dim=1)
+
+    batch = Batch(torch.full((400, 1, 4, 4), 0.5), torch.zeros(400, dtype=torch.long), torch.arange(400))
+    problem = SimpleNamespace(network=behind(torch.nn.Identity(), logits), batch=batch, wins=mistakes(batch.labels, 2))
+    once, often = (run(problem, steps=2, queries=0, restarts=restarts).won for restarts in (1, 4))
     assert (often >= once).all()
-    assert often.sum() > once.sum()
+    assert once.float().mean() == pytest.approx(0.25, abs=0.07)
+    assert often.float().mean() == pytest.approx(1 - 0.75**4, abs=0.07)
 
 
 def test_bad_input_is_refused(mlp):
