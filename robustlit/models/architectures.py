@@ -24,6 +24,16 @@ def small_cnn(shape: Shape, classes: int) -> nn.Sequential:
     )
 
 
+def small_cnn_bn(shape: Shape, classes: int) -> nn.Sequential:
+    return nn.Sequential(
+        *(nn.Conv2d(shape[0], 16, 4, 2, 1), nn.BatchNorm2d(16), nn.ReLU()),
+        *(nn.Conv2d(16, 32, 4, 2, 1), nn.BatchNorm2d(32), nn.ReLU()),
+        nn.Flatten(),
+        *(nn.Linear(32 * _quartered_area(shape), 100), nn.BatchNorm1d(100), nn.ReLU()),
+        nn.Linear(100, classes),
+    )
+
+
 def large_cnn(shape: Shape, classes: int) -> nn.Sequential:
     return nn.Sequential(
         *(nn.Conv2d(shape[0], 32, 3, 1, 1), nn.ReLU()),
@@ -82,6 +92,7 @@ def mlp(shape: Shape, classes: int) -> nn.Sequential:
 
 ARCHITECTURES: dict[str, Callable[[Shape, int], nn.Sequential]] = {
     "small_cnn": small_cnn,
+    "small_cnn_bn": small_cnn_bn,
     "large_cnn": large_cnn,
     "cnn7": cnn7,
     **{f"resnet{depth}": partial(resnet, depth=depth) for depth in (20, 32, 56, 110)},

@@ -19,6 +19,7 @@ from robustlit.schema import Schema
 
 NETWORKS = {
     "small_cnn": "2 convolutions and 2 linear layers (Wong et al., 2018); the quickest to train and certify",
+    "small_cnn_bn": "the same with batch norm, which certified training at a large radius needs",
     "large_cnn": "4 convolutions and 3 linear layers (Wong et al., 2018)",
     "cnn7": "5 convolutions and 2 linear layers with batch norm, usual in certified training (Shi et al., 2021)",
     "resnet20": "CIFAR ResNet of depth 20 (He et al., 2016)",
