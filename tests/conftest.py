@@ -1,4 +1,5 @@
 import os
+import socket
 from pathlib import Path
 
 import pytest
@@ -29,3 +30,24 @@ def wong_kolter(real_data):
     )
     network.load_state_dict(torch.load(real_data / "wong-kolter-mnist.pth", map_location="cpu", weights_only=True))
     return network.eval()
+
+
+@pytest.fixture(scope="module")
+def wandb(tmp_path_factory):
+    home = tmp_path_factory.mktemp("wandb_home")
+    # Bound but not listening: a server that is down.
+    with socket.socket() as server, pytest.MonkeyPatch.context() as patch:
+        server.bind(("127.0.0.1", 0))
+        for name in [name for name in os.environ if name.startswith("WANDB_")]:
+            patch.delenv(name)
+        for name in ("WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
+            patch.setenv(name, str(home))
+        patch.setenv("NETRC", str(home / "netrc"))
+        patch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.getsockname()[1]}")
+        patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("WANDB_X_DISABLE_STATS", "true")
+        import wandb
+
+        wandb.teardown()
+        yield wandb
+        wandb.teardown()

@@ -21,9 +21,9 @@ Tree = dict[str, Any]
 _ALTERNATIVES = {"data": ("name", "path"), "model": ("name", "factory")}
 
 
-def recipes() -> dict[str, str]:
-    """The shipped recipes, with the description on each one's second line."""
-    files = sorted(shipped().glob("*.yaml"))
+def recipes(folder: str = "") -> dict[str, str]:
+    """The shipped recipes, or those in a folder of them, with the description on each one's second line."""
+    files = sorted(shipped(folder).glob("*.yaml"))
     return {file.stem: file.read_text(encoding="utf-8").splitlines()[1].lstrip("# ") for file in files}
 
 
@@ -34,9 +34,9 @@ class Request:
     tree: Tree
 
     @classmethod
-    def read(cls, source: str | None, overrides: Sequence[str] = ()) -> Request:
-        base = read_yaml(_locate(source)) if source else {}
-        tree = _layered(_spelled_out(base), _spelled_out(reduce(_merged, map(_override, overrides), {})))
+    def read(cls, source: str | None, overrides: Sequence[str] = (), *, folder: str = "") -> Request:
+        base = read_yaml(_locate(source, folder)) if source else {}
+        tree = _layered(_spelled_out(base), reduce(_merged, map(_spelled_out, map(_override, overrides)), {}))
         try:
             resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
         except OmegaConfBaseException as error:
@@ -52,11 +52,11 @@ class Request:
         self.config({"threat": {"norm": "l2", "eps": 0}})
 
 
-def _locate(source: str) -> Path:
+def _locate(source: str, folder: str) -> Path:
     if Path(source).is_file():
         return Path(source)
-    if source in (names := recipes()):
-        return shipped() / f"{source}.yaml"
+    if source in (names := recipes(folder)):
+        return shipped(folder) / f"{source}.yaml"
     raise InputError(f"{source!r} is neither a file nor a recipe; {nearest(Path(source).stem, names)}")
 
 

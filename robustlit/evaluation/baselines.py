@@ -12,7 +12,6 @@ from robustlit.evaluation.report import Report
 from robustlit.evaluation.suite import Suite
 from robustlit.metrics import ALEXNET, Baseline
 from robustlit.models import load_model
-from robustlit.settings.model import ModelSettings
 
 FIRST_WNID = "n01440764"
 
@@ -39,7 +38,7 @@ def choose(name: str | None, suite: Suite) -> NamedBaseline | Unmeasured | None:
     if not names_checkpoint(name):
         return from_report(Report.read(Path(name)), suite, name=name)
     clean = suite.clean.images
-    loaded = load_model(name, ModelSettings(), shape=clean.shape, classes=len(clean.classes))
+    loaded = load_model(name, shape=clean.shape, classes=len(clean.classes))
     if loaded.card.classes not in (None, clean.classes) or loaded.card.shape not in (None, clean.shape):
         raise InputError(f"corruptions.baseline: {name} has other classes or another input size")
     return Unmeasured(name, loaded.network)

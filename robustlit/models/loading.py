@@ -1,7 +1,7 @@
 """From whatever a user calls a model to a checked network that takes [0, 1] images."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,13 +23,18 @@ from robustlit.settings.model import DEFAULT_NETWORK, ModelSettings
 
 
 def load_model(
-    source: str | Path, settings: ModelSettings, *, shape: Sequence[int] | None = None, classes: int | None = None
+    source: str | Path,
+    settings: ModelSettings | None = None,
+    *,
+    shape: Sequence[int] | None = None,
+    classes: int | None = None,
 ) -> LoadedModel:
     """Load a checkpoint, a state dict, a trusted program, ``timm:NAME`` or ``torchvision:NAME``.
 
     ``settings`` must be the user's own: only they can name a factory or grant trust. ``shape`` and ``classes`` describe
     the data, and stand in where neither the source nor the settings give them.
     """
+    settings = settings or ModelSettings()
     library, colon, name = str(source).partition(":")
     with torch.random.fork_rng(devices=[]):  # building a network draws weights, which must not shift a seeded run
         if colon and library in LIBRARIES:
@@ -132,8 +137,7 @@ def _from_state_dict(
     entries: dict[str, Entry], settings: ModelSettings, shape: Sequence[int] | None, classes: int | None, *, own: bool
 ) -> tuple[nn.Module, tuple[str, ...]]:
     if settings.factory:
-        body = build_body(settings, shape=shape, classes=classes).cpu().float()
-        weights = find_weights(entries, body, key=settings.key)
+        body, weights = _from_factory(entries, settings, shape, classes)
     else:
         with torch.device("meta"):  # a card can claim any size: allocate only what the file turns out to fill
             weights = find_weights(entries, build_body(settings, shape=shape, classes=classes), key=settings.key)
@@ -159,6 +163,20 @@ def _from_state_dict(
         normalize = normalisation(None, None, channels=channels)
         notes.append("The file gives no normalisation, so none is applied; model.mean and model.std add one.")
     return body if normalize is None else behind(normalize, body, flat=not settings.factory), tuple(notes)
+
+
+def _from_factory(
+    entries: dict[str, Entry], settings: ModelSettings, shape: Sequence[int] | None, classes: int | None
+) -> tuple[nn.Module, Weights]:
+    """A test set may lack some of the model's classes, and then the factory's own default may fit."""
+    body = build_body(settings, shape=shape, classes=classes).cpu().float()
+    try:
+        return body, find_weights(entries, body, key=settings.key)
+    except InputError:
+        with suppress(InputError):
+            if classes is not None:
+                return _from_factory(entries, settings, shape, None)
+        raise
 
 
 def _trained_normalisation(weights: Weights, settings: ModelSettings, channels: int | None) -> Normalize | None:

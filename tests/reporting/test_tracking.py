@@ -1,9 +1,6 @@
 """The real W&B client, offline or pointed at a port of this machine, judged by the log that it writes."""
 
 import json
-import os
-import socket
-import struct
 from pathlib import Path
 
 import pytest
@@ -17,64 +14,9 @@ from robustlit.files import read_yaml
 from robustlit.reporting import tracking
 from robustlit.reporting.tracking import Tracker
 from robustlit.settings.wandb import WandbSettings
+from tests.wandb_log import Recorded
 
-BLOCK, HEADER = 32768, 7
-
-
-@pytest.fixture(scope="module", autouse=True)
-def wandb(tmp_path_factory):
-    home = tmp_path_factory.mktemp("wandb_home")
-    # Bound but not listening: a server that is down.
-    with socket.socket() as server, pytest.MonkeyPatch.context() as patch:
-        server.bind(("127.0.0.1", 0))
-        for name in [name for name in os.environ if name.startswith("WANDB_")]:
-            patch.delenv(name)
-        for name in ("WANDB_CONFIG_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"):
-            patch.setenv(name, str(home))
-        patch.setenv("NETRC", str(home / "netrc"))
-        patch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{server.getsockname()[1]}")
-        patch.setenv("WANDB_ERROR_REPORTING", "false")
-        patch.setenv("WANDB_X_DISABLE_STATS", "true")
-        import wandb
-
-        wandb.teardown()
-        yield wandb
-        wandb.teardown()
-
-
-class Recorded:
-    """A .wandb file: protobuf records in LevelDB's log format."""
-
-    def __init__(self, out, run_id):
-        from wandb.proto.wandb_internal_pb2 import Record
-
-        [file] = out.glob(f"wandb/offline-run-*/run-{run_id}.wandb")
-        data, at, pending, self.records = file.read_bytes(), HEADER, b"", []
-        while at + HEADER <= len(data):
-            if (left := BLOCK - at % BLOCK) < HEADER:
-                at += left
-                continue
-            _, length, kind = struct.unpack_from("<IHB", data, at)
-            pending += data[at + HEADER : at + HEADER + length]
-            at += HEADER + length
-            if kind in (1, 4):
-                self.records.append(Record.FromString(pending))
-                pending = b""
-        self.files = file.parent / "files"
-        self.run = self.of("run")[0]
-        self.config = self.values(self.run.config.update)
-        self.history = [self.values(row.item) for row in self.of("history")]
-        self.summary = self.values(item for summary in self.of("summary") for item in summary.update)
-
-    def of(self, kind):
-        return [getattr(record, kind) for record in self.records if record.HasField(kind)]
-
-    @staticmethod
-    def values(items):
-        return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
-
-    def logged(self, prefix):
-        return any(key.startswith(prefix) for row in self.history for key in row)
+pytestmark = pytest.mark.usefixtures("wandb")
 
 
 def offline(**settings):
