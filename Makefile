@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install quickstart test lint benchmark
+.PHONY: install quickstart test lint reference benchmark
 
 install: $(INSTALLED)
 
@@ -23,6 +23,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: install
+	$(BIN)/python -m robustlit.config.reference > docs/config.md
 
 benchmark: install
 	$(BIN)/python -m pip install --editable '.[benchmarks]'

@@ -18,6 +18,8 @@ class Config(EvaluationSettings):
     model: ModelSettings = ModelSettings()
     method: MethodSettings | None = None
     optimizer: OptimizerSettings = OptimizerSettings()
+    """What is left out takes the training method's own default."""
     trainer: TrainerSettings = TrainerSettings()
+    """Passed to Lightning's `Trainer`, which documents them. Those that are left out keep its defaults."""
     checkpoints: CheckpointSettings = CheckpointSettings()
     wandb: WandbSettings = WandbSettings()
