@@ -5,7 +5,7 @@ from robustlit.certify.engine import BoundEngine, Bounds, Interval, UnsupportedN
 from robustlit.certify.exactness import as_deployed
 from robustlit.certify.selection import make_engine
 from robustlit.certify.smoothing import SmoothedClassifier, check_radii, write_cohen_log
-from robustlit.certify.verifier import CASCADE, Refute, Verifier
+from robustlit.certify.verifier import CASCADE, Verifier
 
 __all__ = [
     "ABSTAIN",
@@ -14,7 +14,6 @@ __all__ = [
     "Bounds",
     "Certificate",
     "Interval",
-    "Refute",
     "SmoothedClassifier",
     "UnsupportedNetwork",
     "Verifier",

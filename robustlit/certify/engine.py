@@ -94,8 +94,6 @@ class BoundEngine(ABC):
 
     name: str
     classes: int
-    costly: bool
-    """Whether `crown` costs more than a quick attack does."""
 
     def __init__(self, network: nn.Module) -> None:
         self.network = network

@@ -30,7 +30,6 @@ _READS = {"__bool__", "__float__", "__int__", "item", "tolist", "numpy", "__arra
 
 class LirpaEngine(BoundEngine):
     name = "auto_lirpa"
-    costly = True
 
     def __init__(self, network: nn.Module, shape: Sequence[int], *, training: bool) -> None:
         super().__init__(network)

@@ -101,19 +101,27 @@ def _culprit(error: Exception) -> str:
     return f"{where} ({cause})"
 
 
-def convert(network: nn.Module, images: Tensor) -> Any:
-    """A ``BoundedModule`` of a copy of the network, as conversion moves, runs and reloads what it is given."""
+def bounded_module(network: nn.Module, images: Tensor, **options: Any) -> Any:
+    """auto_LiRPA's own ``BoundedModule``, of a copy of the network, as it moves, runs and reloads what it is given."""
     lirpa = library()
-    # The `patches` mode fails on residual networks with pooling. Bounding layers in slices keeps memory in check.
-    options = {"conv_mode": "matrix", "crown_batch_size": 512, "minimum_sparsity": 1}
-    options |= {"sparse_features_alpha": False, "sparse_spec_alpha": False}  # only its ReLU takes sparse slopes
-    with ExitStack() as stack, quietly():
-        stack.enter_context(keeping_random_state(images.device))
-        stack.enter_context(torch.enable_grad())
+    with quietly(), keeping_random_state(images.device), torch.enable_grad(), ExitStack() as stack:
         stack.enter_context(patch.object(lirpa.BoundedModule, "check_incompatible_nodes"))  # would switch dropout on
         if _is_old():
             stack.enter_context(patch.object(torch._C.Node, "__getitem__", _attribute, create=True))
-        bounded = lirpa.BoundedModule(copy.deepcopy(network), images, bound_opts=options, device=images.device)
+        return lirpa.BoundedModule(copy.deepcopy(network), images, bound_opts=options, device=images.device)
+
+
+def convert(network: nn.Module, images: Tensor) -> Any:
+    """The same, with the rules replaced that fail or give wrong bounds."""
+    bounded = bounded_module(
+        network,
+        images,
+        conv_mode="matrix",  # `patches` fails on residual networks with pooling
+        crown_batch_size=512,  # keeps memory in check
+        minimum_sparsity=1,
+        sparse_features_alpha=False,  # only its ReLU takes sparse slopes
+        sparse_spec_alpha=False,
+    )
     bounded.eval()
     bounded.varying = _varying(bounded)
     bounded.restore_sparse_bounds = MethodType(_keep_stable, bounded)
@@ -124,7 +132,7 @@ def convert(network: nn.Module, images: Tensor) -> Any:
             rule = _FixedAffine(bounded, node)
             node.bound_backward, node.interval_propagate, node.requires_input_bounds = rule.backward, rule.interval, []
             node.nonlinear = False
-        if isinstance(node, lirpa.bound_ops.BoundParams):
+        if kind(node) == "Params":
             node.forward = MethodType(lambda self: self.param, node)  # its own sets requires_grad on the parameter
     return bounded
 

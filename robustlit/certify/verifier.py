@@ -1,7 +1,7 @@
 """Deterministic certificates: one named bound, or a cascade of them from cheapest to tightest."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, get_args
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from robustlit.certify.certificate import Certificate
 from robustlit.certify.engine import Pairs, UnsupportedNetwork
 from robustlit.certify.exactness import as_deployed
+from robustlit.certify.probe import Probe
 from robustlit.certify.selection import make_engine
 from robustlit.errors import InputError, nearest
 from robustlit.settings.certify import BoundMethod, EngineName
@@ -19,8 +20,10 @@ log = logging.getLogger(__name__)
 
 CASCADE: tuple[BoundMethod, ...] = ("ibp", "crown_ibp", "dual", "crown", "alpha_crown")
 
-Refute = Callable[[Tensor, float], Tensor]
-"""From rows of the batch and a radius, to whether an attack changed the prediction of each within that radius."""
+_PROBES = 3
+"""An image is probed again while each probe makes one of its margins fall, up to this many times."""
+_REACH = 1.5
+"""Better slopes seldom lift a bound that lies further below 0 than this multiple of the least margin seen."""
 
 
 class _Batch(NamedTuple):
@@ -29,13 +32,13 @@ class _Batch(NamedTuple):
     prediction: Tensor
     error: Tensor
     """(N, K): how far rounding may move each logit."""
-    refute: Refute | None
 
 
 class _Proof(NamedTuple):
     ruled_out: Tensor
     stage: Tensor
     """(N,) the stage that certified each image, or -1."""
+    probe: Probe
 
 
 class Verifier:
@@ -71,69 +74,75 @@ class Verifier:
         *,
         radii: Sequence[float] = (),
         targets: Tensor | None = None,
-        refute: Refute | None = None,
+        refute: object = None,
     ) -> Certificate:
         """Certify (N, C, H, W) images at ``threat.eps``, and find the largest of ``radii`` that can be proved.
 
-        ``targets`` (N, K) marks classes worth ruling out even where the image is not certified. ``refute`` is asked
-        about the open images before the costly stages, which are then not wasted on those that it breaks.
+        ``targets`` (N, K) marks classes worth ruling out even where the image is not certified.
         """
         self._check(images, threat, targets)
         with as_deployed(self.network):
             images = images.detach().clone()  # a tensor made in inference mode cannot take part in alpha_crown
             logits = torch.cat([self.network(part.clone()) for part in images.split(256)])
             error = self.engine.rounding_error(images, logits) if len(images) else logits
-            batch = _Batch(images, logits, logits.argmax(dim=1), error, refute)
+            batch = _Batch(images, logits, logits.argmax(dim=1), error)
             targets = torch.zeros_like(logits, dtype=torch.bool) if targets is None else targets.to(logits.device)
             rows = torch.arange(len(images), device=images.device)
-            ruled_out, stage = self._prove(batch, rows, threat, targets)
-            certified = stage >= 0
-            self._try_rivals(batch, ruled_out, targets, threat)
+            proof = self._prove(batch, rows, threat, targets)
+            certified = proof.stage >= 0
+            self._try_rivals(batch, proof, targets, threat)
             radius = certified.double() * threat.eps
             self._search(batch, rows[certified], sorted({r for r in radii if r > threat.eps}), threat, radius)
             self._search(batch, rows[~certified], sorted({r for r in radii if 0 < r < threat.eps}), threat, radius)
-        proved_by = [self.stages[number] if number >= 0 else "" for number in stage.tolist()]
-        return Certificate(batch.prediction, certified, radius, ruled_out, proved_by)
+        proved_by = [self.stages[number] if number >= 0 else "" for number in proof.stage.tolist()]
+        return Certificate(batch.prediction, certified, radius, proof.ruled_out, proved_by)
 
     def _prove(self, batch: _Batch, rows: Tensor, threat: Threat, targets: Tensor | None = None) -> _Proof:
         """Show that the prediction beats the other classes, each stage taking only the margins still open."""
         count, classes = batch.logits.shape
         device = rows.device
         others = torch.arange(classes, device=device) != batch.prediction[:, None]
-        ruled_out = torch.zeros_like(others)
-        targets = torch.zeros_like(others) if targets is None else targets
-        best = torch.full_like(batch.logits, -torch.inf)
-        stage = torch.full((count,), -1, device=device)
         asked = torch.zeros(count, dtype=torch.bool, device=device).index_fill(0, rows, True)
         asked &= batch.logits.isfinite().all(dim=1)
-        hopeful, refute = asked.clone(), batch.refute
+        targets = torch.zeros_like(others) if targets is None else targets
+        ruled_out, hopeless = torch.zeros_like(others), torch.zeros_like(others)
+        best = torch.full_like(batch.logits, -torch.inf)
+        stage = torch.full((count,), -1, device=device)
+        probe = Probe(self.network, batch.images, batch.logits, threat)
+
+        def wanted() -> Tensor:
+            """One hopeless margin costs an image its certificate, after which only its targets matter."""
+            unproved = others & ~ruled_out & asked[:, None]
+            return unproved & ~hopeless & (targets | ~(unproved & hopeless).any(dim=1, keepdim=True))
+
         for number, method in enumerate(self.stages):
+            if method == "dual" and self.method == "auto":
+                aims = wanted()
+                for _ in range(_PROBES):
+                    probe.push(batch.prediction, aims)
+                    hopeless = probe.least_against(batch.prediction) <= 0
+                    aims = wanted() & (aims & hopeless).any(dim=1, keepdim=True)
             if method == "alpha_crown" and self.method == "auto":
-                # Better slopes close a small gap, but not one as large as the clean margin itself.
-                near = best > batch.logits - batch.logits.amax(dim=1, keepdim=True)
-                hopeful &= (near | ruled_out | ~others).all(dim=1)
-                targets = targets & near
-            costly = method == "alpha_crown" or (method in ("dual", "crown") and self.engine.costly)
-            if refute and costly and hopeful.any():
-                hopeful[hopeful.clone()] = ~_refuted(refute, hopeful.nonzero()[:, 0], threat.eps)
-                refute = None
-            which, losers = (others & ~ruled_out & asked[:, None] & (hopeful[:, None] | targets)).nonzero(as_tuple=True)
+                hopeless |= best < -_REACH * probe.least_against(batch.prediction)
+            which, losers = wanted().nonzero(as_tuple=True)
             lower, proved = self._bound(batch, Pairs(which, batch.prediction[which], losers), threat, method)
             best[which, losers] = torch.fmax(best[which, losers], lower)
             ruled_out[which, losers] = proved
-            done = (ruled_out == others).all(dim=1) & (stage < 0)
-            stage[done], hopeful[done] = number, False
-        return _Proof(ruled_out, stage)
+            stage[(ruled_out == others).all(dim=1) & (stage < 0)] = number
+        return _Proof(ruled_out, stage, probe)
 
-    def _try_rivals(self, batch: _Batch, ruled_out: Tensor, targets: Tensor, threat: Threat) -> None:
+    def _try_rivals(self, batch: _Batch, proof: _Proof, targets: Tensor, threat: Threat) -> None:
         """A target that the prediction may lose to is still ruled out if a runner-up always beats it."""
-        classes = batch.logits.shape[1]
+        classes, ruled_out = batch.logits.shape[1], proof.ruled_out
         rivals = batch.logits.topk(min(classes, 10 if classes <= 100 else 3), dim=1).indices[:, 1:]
         rows, losers = (targets & ~ruled_out & batch.logits.isfinite().all(dim=1, keepdim=True)).nonzero(as_tuple=True)
         width = rivals.shape[1]
         pairs = Pairs(rows.repeat_interleave(width), rivals[rows].flatten(), losers.repeat_interleave(width))
-        pairs = pairs.select(pairs.of(batch.logits) > 0)
+        pairs = pairs.select(proof.probe.least(pairs) > 0)
         for method in self.stages[:-1] or self.stages:  # the cascade spares them its last stage
+            if method == "dual" and self.method == "auto":
+                for _ in range(_PROBES):
+                    pairs = proof.probe.sift(pairs)
             proved = self._bound(batch, pairs, threat, method)[1]
             ruled_out[pairs.rows[proved], pairs.losers[proved]] = True
             pairs = pairs.select(~ruled_out[pairs.rows, pairs.losers])
@@ -173,8 +182,3 @@ class Verifier:
             raise InputError("images must lie in [0, 1] when threat.clip is true; normalise inside the network")
         if targets is not None and (targets.shape != (len(images), self.engine.classes) or targets.dtype != torch.bool):
             raise InputError(f"targets must be a bool mask of shape {(len(images), self.engine.classes)}")
-
-
-def _refuted(refute: Refute, rows: Tensor, radius: float) -> Tensor:
-    with torch.enable_grad():
-        return refute(rows, radius).to(rows.device)

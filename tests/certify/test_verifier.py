@@ -113,17 +113,17 @@ def test_a_target_is_ruled_out_by_a_class_other_than_the_prediction():
     assert found.ruled_out.tolist() == [[False, False, True]] and not found.certified
 
 
-def test_refuted_images_are_spared_the_costly_stages(plane, monkeypatch):
-    (network, images), threat, bounded = plane, Threat(eps=0.08), Counter()
+def test_images_that_a_few_steps_break_are_spared_the_costly_stages(monkeypatch):
+    network, bounded = linear([[3.0, -4.0], [0.0, 0.0]], [0.5, 0.0]), Counter()
     verifier = Verifier(network, PLANE)
-    verifier.engine.costly, pair_bounds = True, verifier.engine.pair_bounds
+    pair_bounds = verifier.engine.pair_bounds
 
     def counted(images, pairs, threat, *, method, goal):
         bounded[method] += len(pairs.rows)
         return pair_bounds(images, pairs, threat, method=method, goal=goal)
 
     monkeypatch.setattr(verifier.engine, "pair_bounds", counted)
-    found = verifier.certify(images, threat, refute=lambda rows, radius: torch.ones_like(rows, dtype=torch.bool))
+    found = verifier.certify(torch.rand(20, *PLANE), Threat(eps=0.1))
     assert list(+bounded) == ["ibp", "crown_ibp"] and not found.certified.all()
 
 

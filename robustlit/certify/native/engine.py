@@ -12,7 +12,7 @@ from robustlit.certify.exactness import as_deployed, probe_images, same_logits
 from robustlit.certify.native.alpha import alpha_crown
 from robustlit.certify.native.backward import Backward, Relaxation
 from robustlit.certify.native.crown import bound_margins, ibp_stop, relax, rows_at_once
-from robustlit.certify.native.graph import Conv, Graph, Relu, Scale, fold_scales, multiplications, neurons, output_of
+from robustlit.certify.native.graph import Conv, Graph, Relu, Scale, fold_scales, neurons, output_of
 from robustlit.certify.native.intervals import propagate
 from robustlit.certify.native.recording import record
 from robustlit.certify.native.rounding import replay
@@ -38,7 +38,6 @@ class NativeEngine(BoundEngine):
                 self._checked_error(graph, second, network(second.clone()))
             self._layout = torch.channels_last if _takes_channels_last(network, first) else torch.contiguous_format
         self.classes = logits.shape[1]
-        self.costly = sum(map(multiplications, graph.values())) > 2e6
 
     def propagate(self, images: Tensor, threat: Threat, *, around: Tensor | None = None) -> Bounds:
         graph, logits = record(self.network, _laid_out(images, self._layout), training=True)
@@ -54,7 +53,7 @@ class NativeEngine(BoundEngine):
         budget = None if goal is None else BUDGET
         rows, inverse, counts = pairs.rows.unique_consecutive(return_inverse=True, return_counts=True)
         starts = [0, *counts.cumsum(dim=0).tolist()]
-        size = 1 if method == "alpha_crown" else rows_at_once(neurons(graph), images.device)
+        size = rows_at_once(neurons(graph), images.device)
         for first in range(0, len(rows), size):
             span = slice(starts[first], starts[min(first + size, len(rows))])
             part = pairs.select(span)._replace(rows=inverse[span] - first)
@@ -123,7 +122,7 @@ def _relaxation(
 ) -> Relaxation:
     if method in ("ibp", "crown_ibp"):
         return Relaxation(graph, propagate(graph, images, threat), images, threat)
-    return relax(graph, images, threat, parallel=method == "dual", budget=budget)
+    return relax(graph, images, threat, parallel=method == "dual", budget=budget, both=budget is not None)
 
 
 def _bound_pairs(relaxation: Relaxation, pairs: Pairs, *, ibp: bool) -> Tensor:

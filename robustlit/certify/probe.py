@@ -1,0 +1,63 @@
+"""A few gradient steps into each ball. No bound can exceed a margin seen there, so none is spent on one that fell."""
+
+import torch
+from torch import Tensor, nn
+
+from robustlit.certify.engine import Pairs
+from robustlit.threat import Threat
+
+_STEPS = (1.0, 1.0, 0.5, 0.25)
+"""As shares of the radius."""
+_AT_ONCE = 2**17
+"""Pixel values."""
+
+
+class Probe:
+    """Keeps the logits of the points that it has visited, starting with the images themselves."""
+
+    def __init__(self, network: nn.Module, images: Tensor, logits: Tensor, threat: Threat) -> None:
+        self.network, self.images, self.logits, self.threat = network, images, logits, threat
+        self.seen = logits[:, None]
+
+    def least(self, pairs: Pairs) -> Tensor:
+        """(P,) the least that each margin has been."""
+        return (self.seen[pairs.rows, :, pairs.winners] - self.seen[pairs.rows, :, pairs.losers]).amin(dim=1)
+
+    def least_against(self, winners: Tensor) -> Tensor:
+        """(N, K) the least that each image's winner has led each class by."""
+        return (self.seen.take_along_dim(winners[:, None, None], dim=2) - self.seen).amin(dim=1)
+
+    def push(self, winners: Tensor, aims: Tensor) -> None:
+        """Try to lift one of each image's (N, K) ``aims`` above its winner."""
+        seen = self.logits[:, None].repeat(1, len(_STEPS), 1)
+        for rows in aims.any(dim=1).nonzero()[:, 0].split(max(1, _AT_ONCE // self.images.shape[1:].numel())):
+            if len(rows):
+                seen[rows] = self._descend(self.images[rows], winners[rows], aims[rows])
+        self.seen = torch.cat([self.seen, seen], dim=1)
+
+    def sift(self, pairs: Pairs) -> Pairs:
+        """Push against the safest margin of each image, and keep those that still stand."""
+        if not len(pairs.rows):
+            return pairs
+        least = self.least(pairs)
+        safest = least == least.new_zeros(len(self.images)).scatter_reduce(0, pairs.rows, least, "amax")[pairs.rows]
+        rows, winners, losers = pairs.select(safest)
+        aims = torch.zeros_like(self.logits, dtype=torch.bool)
+        aims[rows, losers] = True
+        self.push(rows.new_zeros(len(aims)).scatter_reduce(0, rows, winners, "amax"), aims)
+        return pairs.select(self.least(pairs) > 0)
+
+    @torch.enable_grad()
+    def _descend(self, images: Tensor, winners: Tensor, aims: Tensor) -> Tensor:
+        points, seen = images.clone().requires_grad_(), []
+        logits = self.network(points.clone())
+        for step in _STEPS:
+            lift = logits.masked_fill(~aims, -torch.inf).amax(dim=1).sum() - logits.gather(1, winners[:, None]).sum()
+            if lift.requires_grad:  # a network may detach its input
+                slope = torch.autograd.grad(lift, points, materialize_grads=True)[0].nan_to_num()
+                unit = nn.functional.normalize(slope.flatten(1)).view_as(slope)
+                move = step * self.threat.eps * (slope.sign() if self.threat.norm == "linf" else unit)
+                points = self.threat.project(points.detach() + move, around=images).requires_grad_()
+            logits = self.network(points.clone())
+            seen.append(logits.detach())
+        return torch.stack(seen, dim=1)
