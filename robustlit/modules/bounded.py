@@ -1,20 +1,22 @@
 """What the methods that train on bounds share: the engine, the loss on margins, and the certified score."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import ClassVar, TypeVar
 
 import torch
 from lightning.pytorch.utilities import rank_zero_only
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
 from robustlit.certify.engine import BoundEngine, Bounds
 from robustlit.certify.selection import make_engine
 from robustlit.data.imageset import Batch
 from robustlit.modules.base import RobustModule
+from robustlit.seeding import generator_for
 from robustlit.settings.certify import BoundMethod
-from robustlit.settings.methods import RampedMethod
+from robustlit.settings.methods import CrownIbp, Ibp, RampedMethod
 
 R = TypeVar("R", bound=RampedMethod)
 
@@ -31,6 +33,15 @@ def mixed_margins(bounds: Bounds, labels: Tensor, *, beta: float) -> Tensor:
     if beta in (0, 1):
         return bounds.margins(labels, method="crown_ibp" if beta else "ibp")
     return beta * bounds.margins(labels, method="crown_ibp") + (1 - beta) * bounds.margins(labels, method="ibp")
+
+
+def initialise_for_ibp(network: nn.Module, generator: torch.Generator) -> None:
+    """Draw each affine layer but the last from N(0, 2 pi / fan_in^2), under which intervals keep their width."""
+    layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    with torch.no_grad():
+        for layer in layers[:-1]:
+            deviation = math.sqrt(2 * math.pi) / layer.weight[0].numel()
+            layer.weight.copy_(deviation * torch.randn(layer.weight.shape, generator=generator))
 
 
 class BoundedModule(RobustModule[R]):
@@ -53,6 +64,10 @@ class BoundedModule(RobustModule[R]):
 
     def setup(self, stage: str) -> None:
         self._engine = None  # the device may have changed since the last run
+        # Lightning loads a checkpoint after this hook, so a resumed run keeps its weights.
+        afresh = stage == "fit" and self.global_step == 0
+        if afresh and isinstance(self.method, Ibp | CrownIbp) and self.method.initialise:
+            initialise_for_ibp(self.network, generator_for(self.seed, "initialise"))
 
     def propagate(self, images: Tensor) -> Bounds:
         """The clean pass, and bounds over this step's ball."""

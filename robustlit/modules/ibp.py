@@ -1,6 +1,5 @@
 """IBP training with a short warm-up (Shi et al., 2021)."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +9,6 @@ from torch.nn.functional import cross_entropy
 from robustlit.certify.engine import Bounds
 from robustlit.models import Normalize
 from robustlit.modules.bounded import BoundedModule, margin_loss
-from robustlit.seeding import generator_for
 from robustlit.settings.methods import Ibp
 
 Interval = tuple[Tensor, Tensor]
@@ -22,12 +20,6 @@ TINY = 1e-12
 
 class IbpModule(BoundedModule[Ibp]):
     settings = Ibp
-
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        # Lightning loads a checkpoint after this hook, so a resumed run keeps its weights.
-        if stage == "fit" and self.method.initialise and self.global_step == 0:
-            initialise_for_ibp(self.network, generator_for(self.seed, "initialise"))
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         bounds = self.propagate(images)
@@ -47,15 +39,6 @@ class IbpModule(BoundedModule[Ibp]):
         normalise = next((layer for layer in self.network.modules() if isinstance(layer, Normalize)), nn.Identity())
         first, tolerance = (normalise(box[0]), normalise(box[1])), self.method.tolerance
         return weight * (tightness_penalty(first, hidden, tolerance) + balance_penalty(hidden, tolerance))
-
-
-def initialise_for_ibp(network: nn.Module, generator: torch.Generator) -> None:
-    """Draw each affine layer but the last from N(0, 2 pi / fan_in^2), under which intervals keep their width."""
-    layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-    with torch.no_grad():
-        for layer in layers[:-1]:
-            deviation = math.sqrt(2 * math.pi) / layer.weight[0].numel()
-            layer.weight.copy_(deviation * torch.randn(layer.weight.shape, generator=generator))
 
 
 def tightness_penalty(first: Interval, hidden: Sequence[Interval], tolerance: float) -> Tensor:

@@ -145,6 +145,8 @@ class CrownIbp(RampedMethod):
     """Cross-entropy on margins bounded by a mix of CROWN-IBP and IBP (Zhang et al., 2020)."""
 
     name: Literal["crown_ibp"] = "crown_ibp"
+    initialise: bool = False
+    """Draw new weights that keep intervals from growing with depth, as `ibp` does."""
     kappa_start: Share = 1.0
     """The weight of the clean loss when the ramp starts."""
     kappa_end: Share = 0.0

@@ -9,7 +9,8 @@ from torch.nn.functional import cross_entropy, kl_div
 
 from robustlit.certify.selection import make_engine
 from robustlit.data.datamodule import FilledBatch
-from robustlit.modules.ibp import balance_penalty, initialise_for_ibp, tightness_penalty
+from robustlit.modules.bounded import initialise_for_ibp
+from robustlit.modules.ibp import balance_penalty, tightness_penalty
 from robustlit.threat import Threat
 
 BALL = Threat(eps=0.1, clip=False)
