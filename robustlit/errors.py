@@ -19,6 +19,6 @@ class SoundnessError(RobustlitError):
 def nearest(word: str, choices: Iterable[str], *, prefix: str = "") -> str:
     """The end of an error message: the closest valid choice, or else the choices."""
     options = list(choices)
-    if close := get_close_matches(word, options, n=1):
+    if close := get_close_matches(word, options, n=1) or get_close_matches(word.lower(), options, n=1):
         return f"did you mean {prefix + close[0]!r}?"
     return f"choose from {', '.join(options[:20])}{', ...' if len(options) > 20 else ''}"

@@ -50,6 +50,8 @@ def parse_yaml(content: str | bytes, *, source: str) -> Any:
         if isinstance(error, MaxDepthExceededError):
             raise InputError(f"{where} is nested deeper than the limit of {MAX_YAML_DEPTH} levels") from error
         problem = " ".join(str(getattr(error, "problem", None) or error).split())
+        if isinstance(content, bytes) and "\N{NO-BREAK SPACE}".encode() in content:
+            problem += "; the file has no-break spaces, which YAML does not take for spaces"
         raise InputError(f"{where} is not valid YAML: {problem}") from error
     _refuse_runaway_aliases(tree, source)
     return tree

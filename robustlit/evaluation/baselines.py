@@ -54,7 +54,8 @@ def is_imagenet(suite: Suite) -> bool:
     images = suite.clean.images
     published = suite.family == "imagenet_c" and not suite.corrupted[0].maker
     named = images.classes[0] == FIRST_WNID or getattr(images.read, "imagenet", False)
-    return len(images.classes) == 1000 and images.competing is None and (published or named)
+    shifted = images.competing is not None or images.origin.get("name") == "imagenet_sketch"
+    return len(images.classes) == 1000 and not shifted and (published or named)
 
 
 def from_report(report: Report, suite: Suite, *, name: str) -> NamedBaseline:

@@ -113,6 +113,8 @@ class Evaluator:
             seconds = (time.perf_counter() - started) * world.size
             more["warnings"] = [
                 *sanity.contradictions(results, plan),
+                *sanity.softmax(loop.examiner(clean.competing).ends_in_softmax, plan),
+                *sanity.foreign_baseline(suite, self.baseline),
                 *sanity.near_chance(results["clean"].answers, len(clean.competing or clean.classes)),
             ]
             model = model or ModelDetails(source=type(network).__name__, sha256=weights_digest(network))

@@ -18,6 +18,7 @@ from robustlit.errors import InputError
 from robustlit.evaluation.plan import UNTARGETED, Plan
 from robustlit.evaluation.report import CertifierDetails
 from robustlit.evaluation.results import Answers, Measures
+from robustlit.models import returns_probabilities
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Threat
 
@@ -65,6 +66,7 @@ class Examiner:
         self.verifier: Verifier | None = None
         self.victim = Victim(self.network)
         self.random = plan.sigma is None and is_random(network, torch.full((1, *shape), 0.5, device=competing.device))
+        self.ends_in_softmax = returns_probabilities(network, shape)
         if self.random and plan.certified_threat:
             raise InputError("the network is random even in eval mode, so no bound holds; set certify.method=none")
         if plan.sigma is not None:
@@ -116,7 +118,8 @@ class Examiner:
             return self._unproved(self.smoothed.predict(batch.images, indices=batch.indices, seed=seed)), confidence
         with torch.no_grad():
             logits = self.network(batch.images).float()
-        confidence = logits.softmax(dim=1).amax(dim=1)
+        shares = logits / logits.sum(dim=1, keepdim=True) if self.ends_in_softmax else logits.softmax(dim=1)
+        confidence = shares.amax(dim=1)
         prediction = logits.argmax(dim=1).masked_fill(logits.isnan().any(dim=1), ABSTAIN)
         if not (self.verifier and threat):
             return self._unproved(prediction), confidence

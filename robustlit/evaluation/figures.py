@@ -59,7 +59,7 @@ def outcomes(results: SetResults, plan: Plan) -> dict[str, Flags]:
 def set_figures(named: NamedSet, results: SetResults, clean: SetResults, plan: Plan) -> dict[str, Figure]:
     figures = {key: share(flags) for key, flags in outcomes(results, plan).items()}
     if results.measures is not None:
-        for game in plan.games:
+        for game in plan.among(named.images.competing).games:
             if game.name != UNTARGETED:
                 figures |= _game_figures(game, results.measures, plan)
     if named.kind != "corruption":
@@ -175,4 +175,10 @@ def _group_details(game: Game, measures: Measures, classes: Sequence[str], plan:
             pair = {"source": classes[source], "target": classes[target], "n": int(rows.sum())}
             risks.append(PairRisk(**pair, reached=found.get("attacked"), open=found.get("certified")))
     trials = plan.settings.evaluation.trials if game.need else int(game.sources.numpy()[measures.label].sum())
-    return GroupDetails(need=game.need, trials=trials, risks=risks)
+    return GroupDetails(
+        need=game.need,
+        reuse=game.reuse,
+        must_include=[classes[target] for target in game.must_include],
+        trials=trials,
+        risks=risks,
+    )

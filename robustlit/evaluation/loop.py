@@ -163,7 +163,9 @@ class Loop:
     def _build_examiner(self, competing: tuple[int, ...] | None) -> Examiner:
         clean = self.suite.clean.images
         chosen = torch.tensor(sorted(competing or range(len(clean.classes))), device=self.world.device)
-        return Examiner(self.network, self.plan, shape=clean.shape, classes=len(clean.classes), competing=chosen)
+        return Examiner(
+            self.network, self.plan.among(competing), shape=clean.shape, classes=len(clean.classes), competing=chosen
+        )
 
 
 def _default_batch_size(shape: tuple[int, int, int], plan: Plan) -> int:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from robustlit.errors import InputError
@@ -30,9 +31,23 @@ class Plan:
         scenarios = {scenario.name: scenario for scenario in settings.scenario}
         if scenarios:
             # A group figure says little without the ordinary ones beside it.
-            scenarios |= {name: load_scenario(name) for name in ORDINARY_GAMES}
+            for name in ORDINARY_GAMES:
+                if scenarios.setdefault(name, load_scenario(name)).threats:
+                    raise InputError(f"scenario: {name!r} is the name of a built-in game; give yours another `name`")
         games = tuple(scenario.resolve(classes) for scenario in scenarios.values())
         return cls(settings, games, (*map(import_function, settings.attack.custom), *attacks))
+
+    def among(self, competing: Sequence[int] | None) -> Plan:
+        """For a set on which only these classes can be answered, so that no other is drawn as a target."""
+        if competing is None:
+            return self
+        games = [
+            replace(game, pairs=game.pairs & torch.isin(torch.arange(len(game.pairs)), torch.tensor(competing)))
+            if game.draws_target
+            else game
+            for game in self.games
+        ]
+        return replace(self, games=tuple(games))
 
     @property
     def sigma(self) -> float | None:

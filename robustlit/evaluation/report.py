@@ -48,6 +48,8 @@ class PairRisk(Schema):
 class GroupDetails(Schema):
     need: int | None
     """None for a lone attacker."""
+    reuse: bool = False
+    must_include: list[str] = []
     trials: int
     risks: list[PairRisk]
 

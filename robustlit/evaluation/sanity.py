@@ -8,9 +8,13 @@ from scipy.special import bdtrc
 from robustlit.attacks import MOST_JUDGEMENTS
 from robustlit.errors import SoundnessError
 from robustlit.evaluation.plan import Plan
+from robustlit.evaluation.pooling import NamedBaseline
 from robustlit.evaluation.results import Answers, SetResults
+from robustlit.evaluation.suite import Suite
+from robustlit.metrics import ALEXNET
 
 FALSE_ALARM = 1e-4
+MOST_OF_IMAGENET = 900
 
 
 def near_chance(clean: Answers, classes: int) -> list[str]:
@@ -20,6 +24,21 @@ def near_chance(clean: Answers, classes: int) -> list[str]:
     return [
         f"Clean accuracy is {accuracy:.1%}, near the {chance:.1%} of guessing. If the model is trained, check its "
         "class order, and that it takes pixels in [0, 1]: model.mean and model.std add a normalisation."
+    ]
+
+
+def softmax(ends_in_one: bool, plan: Plan) -> list[str]:
+    weakened = ends_in_one and plan.attacked_threat
+    return ["The network ends in a softmax, which weakens attacks and bounds; remove it."] if weakened else []
+
+
+def foreign_baseline(suite: Suite, baseline: NamedBaseline | None) -> list[str]:
+    present = len(suite.clean.images.labels.unique())
+    if baseline is None or baseline.errors is not ALEXNET or present >= MOST_OF_IMAGENET:
+        return []
+    return [
+        f"These images cover {present} of ImageNet's 1,000 classes, while the AlexNet errors behind mCE are for all "
+        "of them, so it is not a leaderboard figure. corruptions.baseline can name a model to measure on these images."
     ]
 
 

@@ -2,7 +2,7 @@
 
 from robustlit.models.building import build_network
 from robustlit.models.card import Card, network_and_card
-from robustlit.models.checks import check_network, weights_digest
+from robustlit.models.checks import check_network, returns_probabilities, weights_digest
 from robustlit.models.importing import import_function
 from robustlit.models.layers import Normalize
 from robustlit.models.loaded import LoadedModel
@@ -20,5 +20,6 @@ __all__ = [
     "load_model",
     "network_and_card",
     "read_card",
+    "returns_probabilities",
     "weights_digest",
 ]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from robustlit.errors import InputError, nearest
 from robustlit.models.building import behind, build_body, normalisation
 from robustlit.models.card import Card, card_of
-from robustlit.models.checks import check_network, check_weights, returns_probabilities
+from robustlit.models.checks import check_network, check_weights
 from robustlit.models.importing import import_function
 from robustlit.models.layers import Normalize
 from robustlit.models.loaded import LoadedModel
@@ -43,18 +43,15 @@ def load_model(
             loaded = LIBRARIES[library](name, settings)
         else:
             loaded = _load_file(Path(source).expanduser(), settings, shape, classes)
-    card, notes = loaded.card, loaded.notes
+    card = loaded.card
     with _about(source):
         if shape := card.shape or shape:
             check_network(loaded.network, shape, len(card.classes) if card.classes else None)
-            if returns_probabilities(loaded.network, shape):
-                notes += ("The network ends in a softmax, which weakens attacks and distorts calibration; remove it.",)
         else:
             check_weights(loaded.network)
     return replace(
         loaded,
         network=loaded.network.eval(),
-        notes=notes,
         source=loaded.source or str(source),
         resize=settings.resize or loaded.resize,
         interpolation=settings.interpolation or loaded.interpolation,

@@ -85,7 +85,8 @@ def _question(report: Report, claim: Claim) -> object:
 def _terms(report: Report, claim: Claim) -> object:
     clean = report.sets.get("clean")
     group = clean.groups.get(scenario_of(claim)) if clean else None
-    game = (group.need, frozenset((risk.source, risk.target) for risk in group.risks)) if group else None
+    pairs = group and frozenset((risk.source, risk.target) for risk in group.risks)
+    game = group and (group.need, group.reuse, frozenset(group.must_include), pairs)
     return claim.metric, claim.data, claim.threat, game, claim.measure.endswith("ce") and baseline_errors(report)
 
 

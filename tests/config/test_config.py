@@ -57,6 +57,7 @@ def test_a_file_as_windows_saves_it_is_the_same_config(tmp_path, content):
         ("method.name=crown-ibp", "did you mean 'crown_ibp'"),
         ("method.sigma=0.1", "unknown key 'method.sigma'"),
         ("attack.suite=strng", "attack.suite cannot be 'strng'; did you mean 'strong'"),
+        ("threat.norm=LINF", "did you mean 'linf'"),
         ("threat.eps=8", "did you mean 8/255"),
         ("attack.eps=8", "did you mean 8/255"),
         ("threat.eps=-1", "threat.eps cannot be -1"),
@@ -72,6 +73,12 @@ def test_a_file_as_windows_saves_it_is_the_same_config(tmp_path, content):
 def test_a_mistake_is_refused_with_its_key(override, message):
     with pytest.raises(InputError, match=message):
         config(override)
+
+
+def test_a_no_break_space_from_a_web_page_is_named(tmp_path):
+    (file := tmp_path / "pasted.yaml").write_text("seed:\N{NO-BREAK SPACE}1\nout: here\n", encoding="utf-8")
+    with pytest.raises(InputError, match="no-break space"):
+        config(source=str(file))
 
 
 def test_choosing_anew_drops_what_belonged_to_the_old_choice():

@@ -1,6 +1,7 @@
 """``robustlit.evaluate`` against closed forms and a published table."""
 
 import csv
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from scipy.stats import binomtest
 from torch import nn
 
 import robustlit
+from robustlit.data import from_arrays
 from robustlit.errors import InputError
 
 EPS = 0.08
@@ -141,3 +143,25 @@ def test_the_published_table_of_wong_and_kolter(wong_kolter, real_data):
         first = mnist["x_test"][:1000], mnist["y_test"][:1000]
     report = robustlit.evaluate(wong_kolter, first, threat={"eps": 0.1, "clip": False}, certify="dual", attack="none")
     assert cells(report) == [933, 49, 2, 16]
+
+
+def test_a_softmax_is_not_taken_twice(linear):
+    plain = linear.evaluate()
+    linear.network.append(nn.Softmax(dim=1))
+    report = linear.evaluate(threat=THREAT, certify="none", attack="fgsm")
+    key = "clean/calibration_error"
+    assert report.metrics[key].value == pytest.approx(plain.metrics[key].value, abs=1e-6)
+    assert "softmax" in report.warnings[0]
+
+
+def test_a_users_game_cannot_take_the_name_of_an_ordinary_one(linear):
+    with pytest.raises(InputError, match="built-in game"):
+        linear.evaluate(threat=THREAT, scenario=[{"name": "targeted", "threats": [{"sources": [0], "targets": [1]}]}])
+
+
+def test_a_target_is_drawn_among_the_classes_that_compete(linear):
+    pair = linear.labels < 2
+    masked = replace(from_arrays(linear.images[pair], linear.labels[pair], classes=list("0123")), competing=(0, 1))
+    report = robustlit.evaluate(linear.network, masked, threat=THREAT, scenario="targeted")
+    for end in ("certified", "attacked"):
+        assert count(report, f"clean/group/targeted/{end}") == count(report, f"clean/{end}_accuracy") < pair.sum()

@@ -127,12 +127,6 @@ def test_pickled_modules_need_trust(save, load, refusal, images):
     assert torch.equal(load(path, trust=True, key="model").network(images), network(images))
 
 
-def test_a_final_softmax_is_pointed_out(save, load):
-    layers = [nn.Flatten(), nn.Linear(64, 3)]
-    assert load(save(nn.Sequential(*layers)), trust=True).notes == ()
-    assert "softmax" in load(save(nn.Sequential(*layers, nn.Softmax(dim=1))), trust=True).notes[0]
-
-
 def test_torchscript_needs_trust(net, tmp_path, load, refusal, images):
     with warnings.catch_warnings(action="ignore"):
         torch.jit.trace(net, images).save(tmp_path / "model.pt")
