@@ -13,6 +13,7 @@ from robustlit.threat import Threat
 
 _OVERSHOOT = 1.05
 _MOST_BIAS = 0.1
+_THROWN = 1.2
 _NEWTON_STEPS = 16
 
 
@@ -34,8 +35,11 @@ def fab(pursuit: Pursuit, steps: int, *, retreat: float = 0.9) -> Tensor:
         from_image = _to_plane(images, gradient, loss_at_image, threat)
         near, far = threat.distance(from_point, around=points), threat.distance(from_image, around=images)
         bias = per_image((near / (near + far).clamp_min(1e-12)).clamp(max=_MOST_BIAS))
-        points = points.lerp(from_point, _OVERSHOOT).lerp(images.lerp(from_image, _OVERSHOOT), bias)
-        points = points.clamp(*_pixel_range(threat))
+        ahead = points.lerp(from_point, _OVERSHOOT).lerp(images.lerp(from_image, _OVERSHOOT), bias)
+        ahead = ahead.clamp(*_pixel_range(threat))
+        # A retreat onto flat ground would throw the point far out, to come back the same way for ever.
+        thrown = threat.distance(ahead, around=images) > _THROWN * least
+        points = torch.where(per_image(thrown), points.lerp(nearest, 0.5), ahead)
 
         scores, distance = pursuit.scores(points), threat.distance(points, around=images)
         past = pursuit.loss(scores, pursuit.targets, pursuit.rivals) < 0

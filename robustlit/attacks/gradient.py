@@ -8,6 +8,8 @@ from torch import Tensor
 from robustlit.attacks.ball import per_image, unit
 from robustlit.attacks.pursuit import Pursuit
 
+_BLURRED_SHARE = 0.6
+
 
 def fgsm(pursuit: Pursuit, steps: int = 1) -> None:
     """One step from the image to the surface of the ball (Goodfellow et al., 2015), whatever ``steps`` is."""
@@ -17,11 +19,12 @@ def fgsm(pursuit: Pursuit, steps: int = 1) -> None:
         pursuit.finish(ball.project(ball.centres + ball.threat.eps * direction))
 
 
-def pgd(pursuit: Pursuit, steps: int, *, start: Tensor | None = None) -> None:
+def pgd(pursuit: Pursuit, steps: int, *, start: Tensor | None = None, blur: float = 0.0) -> None:
     """Projected gradient descent from a random start (Madry et al., 2018).
 
     Departures from the paper: the step shrinks along a cosine, so that there is no size to tune, and gradients are
-    averaged with momentum, which also averages out noise. A given ``start`` is refined with short steps.
+    averaged with momentum, which also averages out noise. A given ``start`` is refined with short steps. With
+    ``blur``, the early gradients are read under normal noise, whose deviation falls from that to zero.
     """
     if not len(pursuit):
         return
@@ -32,16 +35,28 @@ def pgd(pursuit: Pursuit, steps: int, *, start: Tensor | None = None) -> None:
     points = pursuit.random_start() if start is None else pursuit.ball.project(start)
     velocity = torch.zeros_like(points)
     for step in range(steps):
-        reading = pursuit.read(points, step)
+        spread = blur * max(0.0, 1 - step / (_BLURRED_SHARE * steps))
+        reading = pursuit.read(pursuit.jittered(points, spread, step) if spread else points, step)
         gradient = reading.gradient.nan_to_num_(0, 0, 0)
         velocity = unit(gradient).add_(velocity, alpha=momentum)
-        if (going := pursuit.report_reading(points, reading, step)) is not None:
+        if (going := pursuit.report_reading(None if spread else points, reading, step)) is not None:
             points, velocity = pursuit.keep(going, points, velocity)
             if not len(pursuit):
                 return
         size = longest * (1 + math.cos(math.pi * step / steps)) / 2
         points = pursuit.ball.project(points.add(pursuit.ball.downhill(velocity, points), alpha=size))
     pursuit.finish(points)
+
+
+def blurred(pursuit: Pursuit, steps: int) -> None:
+    """PGD on a landscape that starts blurred by noise and comes into focus (graduated optimisation).
+
+    The noise reaches slopes that no point near the iterate has: it crosses the flat ground that robust training leaves
+    around an image, and steps over small pits.
+    """
+    threat, pixels = pursuit.ball.threat, pursuit.ball.centres.shape[1:].numel()
+    # An L2 ball lets a few pixels move much further than an even share of the radius would.
+    pgd(pursuit, steps, blur=threat.eps * (2 / 3 if threat.norm == "linf" else 4 / math.sqrt(pixels)))
 
 
 def apgd(pursuit: Pursuit, steps: int) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from robustlit.attacks.borrowing import seeded_globally
+from robustlit.attacks.first_layer import QuickFirstLayer
 from robustlit.attacks.losses import FAR
 from robustlit.attacks.straight_through import StraightThrough
 from robustlit.attacks.victim import Victim, examine, with_ordinary_weights
@@ -64,7 +65,10 @@ class Oracle:
         for part in self._parts(len(points)):
             with torch.enable_grad():
                 leaf = points[part].detach().requires_grad_()
-                with StraightThrough() if straight_through else nullcontext():
+                with (
+                    StraightThrough() if straight_through else nullcontext(),
+                    QuickFirstLayer() if self.traits.quick_first_layer else nullcontext(),
+                ):
                     scores = self._scores(leaf, indices[part], purpose)
                 values = loss(scores, part)
                 (gradient,) = torch.autograd.grad(values.sum(), leaf)

@@ -7,7 +7,7 @@ from robustlit.attacks.ball import Ball
 from robustlit.attacks.ledger import Ledger
 from robustlit.attacks.losses import Loss
 from robustlit.attacks.oracle import Reading
-from robustlit.seeding import Draws
+from robustlit.seeding import Draws, generator_for
 
 
 class Pursuit:
@@ -45,6 +45,12 @@ class Pursuit:
         draws = Draws.of(self.indices, self.oracle.seed, "attack start", *self.purpose, device=self.rows.device)
         return self.ball.random_points(draws)
 
+    def jittered(self, points: Tensor, spread: float, step: int) -> Tensor:
+        """With normal noise, which the batch shares, so that it is cheap and yet no image depends on another."""
+        generator = generator_for(self.oracle.seed, "attack blur", *self.purpose, step, device=points.device)
+        moved = points + torch.empty_like(points[0]).normal_(0, spread, generator=generator)
+        return moved.clamp_(0, 1) if self.ball.threat.clip else moved
+
     def read(self, points: Tensor, step: int) -> Reading:
         return self.oracle.read(
             points,
@@ -65,9 +71,12 @@ class Pursuit:
             return None
         return (self.ledger.open[self.rows] | ~self.targets).all(dim=1)
 
-    def report_reading(self, points: Tensor, reading: Reading, step: int) -> Tensor | None:
-        """As ``report``; rows that have no gradient at the start stop too, and are marked for a search without one."""
-        going = self.report(points, reading.scores, step)
+    def report_reading(self, points: Tensor | None, reading: Reading, step: int) -> Tensor | None:
+        """As ``report``; rows that have no gradient at the start stop too, and are marked for a search without one.
+
+        ``points`` is None where the reading was not taken at an iterate.
+        """
+        going = None if points is None else self.report(points, reading.scores, step)
         if step > 0:
             return going
         going = torch.ones_like(self.rows, dtype=torch.bool) if going is None else going

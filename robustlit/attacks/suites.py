@@ -1,5 +1,6 @@
 """Which searches run, in what order, and on which images. Every decision is made image by image."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from robustlit.attacks import losses
 from robustlit.attacks.fab import fab
-from robustlit.attacks.gradient import apgd, fgsm, pgd
+from robustlit.attacks.gradient import apgd, blurred, fgsm, pgd
 from robustlit.attacks.ledger import Ledger
 from robustlit.attacks.losses import FAR
 from robustlit.attacks.pursuit import Pursuit
@@ -39,13 +40,10 @@ def run_fgsm(ledger: Ledger, settings: AttackSettings | None = None) -> None:
 
 
 def run_pgd(ledger: Ledger, settings: AttackSettings) -> None:
-    """One search for every image, then more only for near misses and for images that gave no gradient."""
+    """A short search for every image, then more only for near misses and for images that gave no gradient."""
     steps = settings.steps or PGD_STEPS
     for restart in range(settings.restarts):
         _quick_round(ledger, steps, restart)
-    if ledger.threat.norm == "l2":
-        # A model trained for L-infinity can look several times as robust to L2 PGD as it is.
-        _fab(ledger, ledger.open & (_ranks(ledger, ledger.open) < 3), min(steps, PGD_STEPS), for_all=1)
     _square(ledger, ledger.blind, PGD_QUERIES if settings.queries is None else settings.queries)
 
 
@@ -61,24 +59,37 @@ def run_strong(ledger: Ledger, settings: AttackSettings) -> None:
 
 
 def _quick_round(ledger: Ledger, steps: int, restart: int) -> None:
-    go = partial(descend, ledger, pgd, steps=steps, attempt=(restart,))
-    if restart == 0 and not ledger.oracle.noisy:
+    noisy = ledger.oracle.noisy
+    if restart == 0 and not noisy:
         run_fgsm(ledger)
-    _bridge_rounding(ledger, go)
+    _bridge_rounding(ledger, partial(descend, ledger, pgd, steps=steps, attempt=(restart,)))
+    scout = partial(descend, ledger, pgd, steps=steps if noisy else math.ceil(steps / 3), attempt=(restart,))
+    press = partial(descend, ledger, _far_sighted(ledger), steps=steps, attempt=(restart, "press"))
+    # A model trained for L-infinity can look several times as robust to plain L2 PGD as it is, and show no near miss.
+    enough = 0 if ledger.threat.norm == "l2" and not noisy else _HALFWAY
     if ledger.every_pair:
         for targets in one_by_one(ledger, ledger.open):
-            go(losses.md, targets)
+            scout(losses.md, targets)
+        for targets in one_by_one(ledger, ledger.progress() >= enough):
+            press(losses.md, targets)
         for targets in one_by_one(ledger, ledger.progress() >= _VERY_NEAR):
-            go(losses.cross_entropy, targets)
+            press(losses.cross_entropy, targets)
         return
     group = ~untargeted(ledger)
-    go(losses.cross_entropy, ledger.open & ~group)
-    go(losses.mdmul, ledger.open & group)
-    go(losses.mdmax, ledger.open & group & _any(ledger.progress() >= _HALFWAY))
-    for targets in one_by_one(ledger, ledger.open & _any(ledger.progress() >= _HALFWAY), most=1):
-        go(losses.md, targets)
-    for targets in one_by_one(ledger, ledger.open & _any(ledger.progress() >= _NEAR), most=3):
-        go(losses.md, targets, attempt=(restart, "again"))
+    scout(losses.cross_entropy, ledger.open & ~group)
+    scout(losses.mdmul, ledger.open & group)
+    promising = _any(ledger.progress() >= enough)
+    press(losses.cross_entropy, ledger.open & promising & ~group)
+    press(losses.mdmul, ledger.open & promising & group)
+    # A search for any win settles between targets that are both near, so each may be nearer than it looks.
+    near = ledger.progress() >= _NEAR
+    near &= _any(ledger.progress() >= _VERY_NEAR) | (near.sum(dim=1, keepdim=True) > 1)
+    for targets in one_by_one(ledger, near, most=3):
+        press(losses.md, targets)
+
+
+def _far_sighted(ledger: Ledger) -> Search:
+    return pgd if ledger.oracle.noisy else blurred  # noise is a blur already
 
 
 def _thorough_round(ledger: Ledger, steps: int, restart: int) -> None:
@@ -87,13 +98,13 @@ def _thorough_round(ledger: Ledger, steps: int, restart: int) -> None:
     group = ~untargeted(ledger)
     chosen = ledger.open & (group | (_ranks(ledger, ledger.open) < _UNTARGETED_TRIES))
     if restart == 0:  # FAB has no random start
-        _fab(ledger, chosen, (steps + 1) // 2, for_all=2)
+        _fab(ledger, chosen, (steps + 1) // 2)
     if not ledger.every_pair:
         go(losses.cross_entropy, ledger.open & ~group)
         go(losses.mdmul, ledger.open & group)
         go(losses.mdmax, ledger.open & group)
         for targets in one_by_one(ledger, chosen):
-            descend(ledger, pgd, losses.md, targets, steps=min(steps, PGD_STEPS), attempt=(restart, "each"))
+            descend(ledger, _far_sighted(ledger), losses.md, targets, steps=min(steps, PGD_STEPS), attempt=(restart,))
     for targets in one_by_one(
         ledger, chosen & ((ledger.progress() >= _NEAR) | (_ranks(ledger, chosen & ledger.open) == 0))
     ):
@@ -156,8 +167,8 @@ def _bridge_rounding(ledger: Ledger, go: Callable[..., None]) -> None:
         go(losses.md, targets, straight_through=True)
 
 
-def _fab(ledger: Ledger, chosen: Tensor, steps: int, *, for_all: int) -> None:
-    """FAB, refined by PGD, for the ``for_all`` nearest targets; where it beats the earlier searches, for every one."""
+def _fab(ledger: Ledger, chosen: Tensor, steps: int) -> None:
+    """FAB, refined by PGD, for the nearest target; where it beats the earlier searches, for every one."""
     if ledger.oracle.noisy:  # it has no way to average
         return
 
@@ -170,7 +181,7 @@ def _fab(ledger: Ledger, chosen: Tensor, steps: int, *, for_all: int) -> None:
 
     before, misled = ledger.progress().amax(dim=1, keepdim=True), torch.zeros_like(ledger.open[:, :1])
     for rank, targets in enumerate(one_by_one(ledger, chosen)):
-        walk(targets & (misled | (rank < for_all)), 0.9)
+        walk(targets & (misled | (rank == 0)), 0.9)
         misled |= _any(targets & (~ledger.open | (ledger.progress() > before + _CLEARLY_BETTER)))
     near = ledger.progress() >= torch.where(misled, _HALFWAY, _NEAR)
     for targets in one_by_one(ledger, chosen & near):

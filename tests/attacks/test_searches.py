@@ -7,9 +7,10 @@ from robustlit.attacks import Victim, attack, losses, mistakes
 from robustlit.attacks.api import carry_out
 from robustlit.attacks.baselines import count_passes
 from robustlit.attacks.fab import fab
-from robustlit.attacks.gradient import _checkpoints, apgd, pgd
+from robustlit.attacks.gradient import _checkpoints, apgd, blurred, pgd
 from robustlit.attacks.pursuit import Pursuit
 from robustlit.attacks.square import square
+from robustlit.attacks.victim import examine
 from robustlit.data.imageset import Batch
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Threat
@@ -27,7 +28,8 @@ def won_by(search, steps, network, batch, threat):
 
 @pytest.mark.parametrize("threat", THREATS, ids=str)
 @pytest.mark.parametrize(
-    ("search", "steps", "slack"), [(pgd, 20, 0.01), (apgd, 20, 0.01), (fab, 5, 0.06), (square, 400, 0.25)]
+    ("search", "steps", "slack"),
+    [(pgd, 20, 0.01), (blurred, 20, 0.01), (apgd, 20, 0.01), (fab, 5, 0.06), (square, 400, 0.25)],
 )
 def test_a_search_comes_near_the_exact_worst_case(linear, worst_margin, threat, search, steps, slack):
     problem = linear(2, count=60)
@@ -54,18 +56,30 @@ def test_apgd_reviews_its_step_when_the_paper_does():
     assert list(_checkpoints(100)) == [22, 41, 57, 70, 80, 87, 93, 99]
 
 
-def test_the_default_suite_sees_past_flat_ground_in_l2(behind):
-    weights = 1 + torch.rand(16)
+@pytest.mark.parametrize(("suite", "live"), [("pgd", 2), ("strong", 16)])
+def test_the_suites_see_past_flat_ground_in_l2(behind, suite, live):
+    """The whole radius must go to one pixel. Blur finds one of a few; to choose among many alike takes FAB."""
+    weights = (1 + torch.rand(16)) * (torch.arange(16) < live)
 
     def logits(images):  # pixels count only once they pass a threshold, as after L-infinity training
         pixels = images.flatten(1)
-        evidence = (weights * (10 * (pixels - 0.7).relu() + 0.01 * pixels)).sum(dim=1)
+        evidence = (10 * weights * (pixels - 0.7).relu() + 0.01 * (weights + 0.5) * pixels).sum(dim=1)
         return torch.stack([torch.ones_like(evidence), evidence], dim=1)
 
     network, threat = behind(torch.nn.Identity(), logits), Threat(norm="l2", eps=0.9)
     batch = Batch(torch.zeros(4, 1, 4, 4), torch.zeros(4, dtype=torch.long), torch.arange(4))
+    settings = AttackSettings(suite=suite, queries=0)
     assert not won_by(pgd, 30, network, batch, threat).all()
-    assert attack(Victim(network), batch, mistakes(batch.labels, 2), threat, AttackSettings(), seed=0).won.all()
+    assert attack(Victim(network), batch, mistakes(batch.labels, 2), threat, settings, seed=0).won.all()
+
+
+def test_logits_that_sum_to_one_at_the_image_are_not_taken_for_probabilities(behind):
+    def logits(images):
+        return torch.stack([torch.ones(len(images)), images.flatten(1).sum(dim=1)], dim=1)
+
+    black = torch.zeros(1, 1, 4, 4)
+    assert not examine(behind(torch.nn.Identity(), logits), black).probabilities
+    assert examine(behind(torch.nn.Softmax(dim=1), logits), black).probabilities
 
 
 def test_square_gives_up_early_only_where_gradients_exist(linear, behind):
