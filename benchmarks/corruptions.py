@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from timm.data import ImageNetInfo
 from torch import Tensor
+from torch.fx.experimental.optimization import fuse
 from torchvision.transforms import functional as transforms
 
 from benchmarks.harness import argument_parser, print_table, race
@@ -63,15 +64,32 @@ def speed(data: Path) -> None:
     print_table(f"All 75 versions of a colour image (torch threads: {torch.get_num_threads()})", header, rows)
 
 
+@torch.inference_mode()
+def against_a_forward_pass(data: Path) -> None:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    images = imagenet_sample(data)[0][: 128 if device.type == "cuda" else 8].to(device)
+    network = timm.create_model("resnet50").eval().to(device)
+
+    def finished(work: Callable[[], object]) -> None:
+        work()
+        torch.get_device_module(device).synchronize()
+
+    works = {"ours": partial(all_versions, ours, images), "network": partial(network, images / 255)}
+    seconds = race({who: partial(finished, work) for who, work in works.items()})
+    mine, forward = 1000 * seconds["ours"] / 75 / len(images), 1000 * seconds["network"] / len(images)
+    header = ("Device", "Batch", "Generating (mean of 75), ms", "ResNet-50 in float32, ms")
+    print_table("One 224-pixel image, generated and classified", header, [(device.type, len(images), mine, forward)])
+
+
 @cache
 def _network() -> torch.nn.Module:
-    return timm.create_model(NETWORK, pretrained=True).eval().to(torch.bfloat16, memory_format=torch.channels_last)
+    return fuse(timm.create_model(NETWORK, pretrained=True).eval()).to(memory_format=torch.channels_last)
 
 
 @torch.inference_mode()
 def mistakes(images: Tensor, labels: Tensor) -> Tensor:
     inputs = transforms.normalize(images, timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
-    inputs = inputs.to(torch.bfloat16, memory_format=torch.channels_last)
+    inputs = inputs.to(memory_format=torch.channels_last)
     return torch.cat([_network()(part).argmax(1) for part in inputs.split(8)]) != labels
 
 
@@ -85,12 +103,14 @@ def compare_pixels(images: Tensor) -> None:
     print_table(title, ("Corruption", "Mean", "Largest"), rows)
 
 
-def compare_errors(images: Tensor, labels: Tensor, repeats: int) -> None:
-    def error(generate: Callable[..., Tensor], name: str) -> Tensor:
-        """Each image's error in percent, over severities and repeats."""
-        runs = [mistakes(generate(images, name, s, seed), labels) for s in CORRUPTIONS[name] for seed in range(repeats)]
-        return 100 * torch.stack(runs).float().mean(0)
+def image_errors(images: Tensor, labels: Tensor, repeats: int, generate: Callable[..., Tensor], name: str) -> Tensor:
+    """Each image's error in percent, over severities and repeats."""
+    runs = [mistakes(generate(images, name, s, seed), labels) for s in CORRUPTIONS[name] for seed in range(repeats)]
+    return 100 * torch.stack(runs).float().mean(0)
 
+
+def compare_errors(images: Tensor, labels: Tensor, repeats: int) -> None:
+    error = partial(image_errors, images, labels, repeats)
     random = [name for name in CORRUPTIONS if GENERATORS["imagenet_c"][name].random]
     errors = {name: torch.stack([error(ours, name), error(peer, name)]) for name in random}
     errors["all nine"] = torch.stack(list(errors.values())).mean(0)
@@ -112,6 +132,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.section != "fidelity":
         speed(arguments.data)
+        against_a_forward_pass(arguments.data)
     if arguments.section != "speed":
         images, labels = imagenet_sample(arguments.data)
         compare_pixels(images[::10])
