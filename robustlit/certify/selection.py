@@ -1,6 +1,7 @@
 """Which engine bounds a network."""
 
 from collections.abc import Sequence
+from typing import get_args
 
 from torch import nn
 
@@ -10,8 +11,6 @@ from robustlit.certify.lirpa_bridge import INSTALL, installed
 from robustlit.certify.native import NativeEngine
 from robustlit.errors import InputError, nearest
 from robustlit.settings.certify import EngineName
-
-_ENGINES: dict[str, type[NativeEngine | LirpaEngine]] = {"native": NativeEngine, "auto_lirpa": LirpaEngine}
 
 
 def make_engine(
@@ -26,9 +25,10 @@ def make_engine(
 
     `auto` prefers auto_LiRPA for training and the native engine for certifying, and takes the other where the first
     cannot bound the network. Raises ``UnsupportedNetwork``, naming the layer, where neither can.
+    ``compile`` fuses the native engine's training kernels, and makes `auto` prefer that engine.
     """
-    if engine != "auto" and engine not in _ENGINES:
-        raise InputError(f"unknown bound engine {engine!r}; {nearest(engine, ['auto', *_ENGINES])}")
+    if engine not in get_args(EngineName):
+        raise InputError(f"unknown bound engine {engine!r}; {nearest(engine, get_args(EngineName))}")
     names: list[str] = [engine]
     if engine == "auto":
         names = ["native", "auto_lirpa"] if installed() else ["native"]
@@ -37,7 +37,9 @@ def make_engine(
     reasons = []
     for name in names:
         try:
-            return _ENGINES[name](network, shape, training=training)
+            if name == "native":
+                return NativeEngine(network, shape, training=training, compile=compile)
+            return LirpaEngine(network, shape, training=training)
         except UnsupportedNetwork as refusal:
             reasons.append(str(refusal))
     if engine == "auto" and not installed():

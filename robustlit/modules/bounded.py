@@ -57,7 +57,7 @@ class BoundedModule(RobustModule[R]):
         """Built at first use, when the network is on its device, and left out of checkpoints."""
         if self._engine is None:
             with self.seeded("engine"):  # tracing may draw, which would shift this step's randomness after a resume
-                engine = make_engine(self.network, images.shape[1:], engine=self.bounds.engine, training=True)
+                engine = make_engine(self.network, images.shape[1:], training=True, **self.bounds.model_dump())
             self._engine, self.engine_name = engine, engine.name
             rank_zero_only(log.info)(f"{self.method.name} computes bounds with the {engine.name} engine")
         return self._engine

@@ -1,8 +1,8 @@
 """What to prove, and with which engine."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from robustlit.schema import Radius, Schema
 
@@ -14,6 +14,14 @@ Precision = Literal["float32", "half", "bfloat16", "float16"]
 class BoundsSettings(Schema):
     engine: EngineName = "auto"
     """`auto` trains with auto_LiRPA where it is installed, and certifies natively where that covers the network."""
+    compile: bool = False
+    """Fuse the native engine's training kernels with `torch.compile`, and prefer that engine. Meant for a GPU."""
+
+    @model_validator(mode="after")
+    def _compiles_natively(self) -> Self:
+        if self.compile and self.engine == "auto_lirpa":
+            raise ValueError("only the native engine compiles; set bounds.engine=native or bounds.compile=false")
+        return self
 
 
 class CertifySettings(Schema):

@@ -1,6 +1,7 @@
 """Both engines behind one interface: they agree, and they train the plain network."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 from robustlit.certify import CASCADE, make_engine
 from robustlit.certify.lirpa_bridge import installed
+from robustlit.certify.native import fusion
 from robustlit.threat import Threat
 
 SHAPE = (2, 8, 8)
@@ -131,3 +133,20 @@ def test_engines_agree_on_overlapping_and_uneven_pooling(pictures, pooling):
     with torch.no_grad():
         margins = [engine.margin_bounds(pictures, LABELS, Threat(eps=0.05), method="crown") for engine in engines]
     torch.testing.assert_close(*margins, atol=1e-5, rtol=0)
+
+
+def broken_compiler(graph, inputs):
+    raise RuntimeError("no C++ compiler")
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", broken_compiler])
+def test_compiling_changes_no_gradient_and_may_fail(pictures, monkeypatch, caplog, backend):
+    monkeypatch.setattr(fusion, "FEWEST_VALUES", 1)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
+    network, seen = nn.Sequential(nn.Conv2d(2, 3, 3), nn.ReLU(), nn.Flatten(), nn.Linear(108, 4)), []
+    for compile in (False, True):
+        engine = make_engine(network, SHAPE, engine="auto" if compile else "native", training=True, compile=compile)
+        margins = engine.propagate(pictures, Threat(eps=0.05)).margins(LABELS, method="crown_ibp")
+        seen.append([margins, *torch.autograd.grad(margins.sum(), list(network.parameters()))])
+    torch.testing.assert_close(*seen)
+    assert engine.name == "native" and caplog.text.count("bounds.compile is ignored") == (backend is broken_compiler)

@@ -12,6 +12,7 @@ from robustlit.certify.exactness import as_deployed, probe_images, same_logits
 from robustlit.certify.native.alpha import alpha_crown
 from robustlit.certify.native.backward import Backward, Relaxation
 from robustlit.certify.native.crown import bound_margins, ibp_stop, relax, rows_at_once
+from robustlit.certify.native.fusion import Fuser
 from robustlit.certify.native.graph import Conv, Graph, Relu, Scale, fold_scales, neurons, output_of
 from robustlit.certify.native.intervals import propagate
 from robustlit.certify.native.recording import record
@@ -29,8 +30,9 @@ BUDGET = 2e9
 class NativeEngine(BoundEngine):
     name = "native"
 
-    def __init__(self, network: nn.Module, shape: Sequence[int], *, training: bool) -> None:
+    def __init__(self, network: nn.Module, shape: Sequence[int], *, training: bool, compile: bool = False) -> None:
         super().__init__(network)
+        self._fuser = Fuser(enabled=compile)
         with as_deployed(network), keeping_random_state(device_of(network)):
             first, second = (probe_images(network, shape, seed=seed) for seed in (0, 1))
             graph, logits = record(network, first, training=training)
@@ -41,7 +43,8 @@ class NativeEngine(BoundEngine):
 
     def propagate(self, images: Tensor, threat: Threat, *, around: Tensor | None = None) -> Bounds:
         graph, logits = record(self.network, _laid_out(images, self._layout), training=True)
-        return _NativeBounds(fold_scales(graph), logits, _laid_out(images if around is None else around), threat)
+        centres = _laid_out(images if around is None else around)
+        return _NativeBounds(fold_scales(graph), logits, centres, threat, self._fuser)
 
     def pair_bounds(
         self, images: Tensor, pairs: Pairs, threat: Threat, *, method: BoundMethod, goal: Tensor | None = None
@@ -91,12 +94,13 @@ class NativeEngine(BoundEngine):
 
 
 class _NativeBounds(Bounds):
-    def __init__(self, graph: Graph, logits: Tensor, centres: Tensor, threat: Threat) -> None:
-        self.graph, self.logits, self.centres, self.threat = graph, logits, centres, threat
+    def __init__(self, graph: Graph, logits: Tensor, centres: Tensor, threat: Threat, fuser: Fuser) -> None:
+        self.graph, self.logits, self.centres, self.threat, self.fuser = graph, logits, centres, threat, fuser
 
     @cached_property
     def _intervals(self) -> Relaxation:
-        return _relaxation(self.graph, self.centres, self.threat, "ibp")
+        with self.fuser.active():
+            return _relaxation(self.graph, self.centres, self.threat, "ibp")
 
     def relu_inputs(self) -> list[Interval]:
         boxes = self._intervals.boxes
@@ -107,14 +111,16 @@ class _NativeBounds(Bounds):
             raise InputError("alpha_crown has no gradients; call margin_bounds in eval mode under torch.no_grad()")
         shared = method in ("ibp", "crown_ibp")
         relaxation = self._intervals if shared else _relaxation(self.graph, self.centres, self.threat, method)
-        return bound_margins(relaxation, None, reference[:, None], others, ibp=method == "ibp").lower
+        with self.fuser.active():  # not for the hidden neurons' rows, whose number changes at every step
+            return bound_margins(relaxation, None, reference[:, None], others, ibp=method == "ibp").lower
 
     def _margin_intervals(self, reference: Tensor, others: Tensor) -> Interval:
         return bound_margins(self._intervals, None, reference[:, None], others, ibp=True)
 
     def _crown_ibp(self, spec: Tensor) -> Tensor:
         rows = Rows(spec.to(self.centres.dtype))
-        return Backward(self._intervals, Groups(None)).bound(output_of(self.graph), rows, exact=True).lower
+        with self.fuser.active():
+            return Backward(self._intervals, Groups(None)).bound(output_of(self.graph), rows, exact=True).lower
 
 
 def _relaxation(

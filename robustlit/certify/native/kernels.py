@@ -8,6 +8,7 @@ from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
 from robustlit.certify.ball import dot
+from robustlit.certify.native.fusion import fusable
 
 _where_positive = torch.ops.aten.threshold_backward
 _where_between = torch.ops.aten.hardtanh_backward
@@ -59,6 +60,7 @@ class _BoxRelu(Function):
         return torch.lerp(shared, by_centre, active, out=torch.empty_like(centre)), shared.lerp_(by_radius, active)
 
 
+@fusable
 def box_relu(centre: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
     return _BoxRelu.apply(centre, radius.to(centre.dtype))
 
@@ -84,6 +86,7 @@ class _ThroughRelu(Function):
         return scratch.addcmul_(by_rows, lower), by_lower, by_upper, by_intercept
 
 
+@fusable
 def through_relu(rows: Tensor, lower_slope: Tensor, upper_slope: Tensor, intercept: Tensor) -> tuple[Tensor, Tensor]:
     """Carry (G, S, ...) rows of a lower bound back through a ReLU, and give the (G, S) constants that they pick up.
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from robustlit.certify.native.fusion import fusable
 from robustlit.certify.native.graph import MaxPool
 from robustlit.certify.native.intervals import Box
 from robustlit.certify.native.windows import channels_last
@@ -26,6 +27,7 @@ def relu_lines(box: Box, *, parallel: bool) -> ReluLines:
     return ReluLines(slope if parallel else centre.detach().sign().relu_(), slope, intercept)
 
 
+@fusable
 def chord(centre: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
     above, below = (radius + centre).relu_(), (radius - centre).relu_()
     slope = above / (above + below).clamp_min(torch.finfo(centre.dtype).tiny ** 0.75)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
+from operator import add
 
 import torch
 from torch import Tensor, fx, nn
@@ -69,7 +70,7 @@ class _ChannelsLast(nn.Module):
 
 
 def fold_batch_norm(network: nn.Module) -> nn.Module:
-    """Merge each batch norm into the convolution that alone feeds it. The network's modules are shared, not copied."""
+    """Merge each batch norm into the convolution that alone feeds it, and let ReLUs overwrite what only they read."""
     traced = fx.symbolic_trace(network)
     modules = {node: traced.get_submodule(str(node.target)) for node in traced.graph.find_nodes(op="call_module")}
     calls = Counter(modules.values())
@@ -82,6 +83,10 @@ def fold_batch_norm(network: nn.Module) -> nn.Module:
             traced.add_submodule(str(source.target), fuse_conv_bn_eval(convolution, norm))
             node.replace_all_uses_with(source)
             traced.graph.erase_node(node)
+    for node, module in modules.items():
+        source = node.all_input_nodes[0] if type(module) is nn.ReLU else None
+        if source and len(source.users) == 1 and (source.target is add or type(modules.get(source)) is nn.Conv2d):
+            node.op, node.target, node.args, node.kwargs = "call_function", torch.relu_, (source,), {}
     traced.delete_all_unused_submodules()
     traced.recompile()
     return traced
