@@ -60,6 +60,16 @@ def _evaluate(options: argparse.Namespace) -> int:
     return _status(evaluate(options.model, request))
 
 
+def _study(options: argparse.Namespace) -> int:
+    from robustlit.config.study import Study
+
+    study = Study.read(options.study, options.settings)
+
+    from robustlit.commands.study import run_study
+
+    return max(map(_status, run_study(study)))
+
+
 def _status(report: "Report") -> int:
     from robustlit.reporting import failed_claims
 
@@ -109,6 +119,11 @@ def _parser() -> argparse.ArgumentParser:
         help="such as data.path=test.npz threat.eps=8/255 corruptions.source=generated",
     )
     evaluate.set_defaults(run=_evaluate)
+
+    study = commands.add_parser("study", help="train several recipes, test them alike, and compare", allow_abbrev=False)
+    study.add_argument("study", metavar="STUDY|FILE.yaml", help="`robustlit list` shows the studies")
+    study.add_argument("settings", nargs="*", metavar="key=value", help="for every recipe, such as data.limit=500")
+    study.set_defaults(run=_study)
 
     compare = commands.add_parser("compare", help="one table and one page for several runs")
     compare.add_argument("settings", nargs="+", metavar="RUN", help="run folders or reports, and out=FOLDER")

@@ -5,6 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from robustlit.config import recipes
+from robustlit.config.study import STUDIES
 from robustlit.scenario import builtin_scenarios
 from robustlit.schema import schemas_in, tag_of
 from robustlit.settings.data import CORRUPTED_SETS, KNOWN_SETS, PERTURBED_SETS
@@ -16,6 +17,7 @@ def print_catalogue() -> None:
     methods = {tag_of(method): (method.__doc__ or "").partition("\n")[0] for method in schemas_in(MethodSettings)}
     sections = {
         "Recipes (robustlit train NAME)": recipes(),
+        "Studies (robustlit study NAME)": recipes(STUDIES),
         "Data sets (data.name, shifts.NAME.name)": KNOWN_SETS,
         "Published corruptions (corruptions.source, perturbations.source)": CORRUPTED_SETS | PERTURBED_SETS,
         "Networks (model.name)": NETWORKS,

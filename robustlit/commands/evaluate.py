@@ -18,6 +18,7 @@ from robustlit.evaluation.options import fit_to_network, refuse_training_baselin
 from robustlit.evaluation.report import Report, Snapshot
 from robustlit.evaluation.world import World
 from robustlit.models import Card, LoadedModel, load_model, read_card
+from robustlit.reporting.store import REPORT_FILE, read_report
 from robustlit.reporting.tracking import Tracker
 from robustlit.settings.claims import Claim
 
@@ -25,8 +26,11 @@ from robustlit.settings.claims import Claim
 _INHERITED_DATA = ("name", "path", "root", "size", "match", "mask", "block", "split_seed", "held_out")
 
 
-def evaluate(model: str, request: Request) -> Report:
-    """Evaluate a model, or all the checkpoints of a run, whose selected one the report is about."""
+def evaluate(model: str, request: Request, *, reuse: bool = False) -> Report:
+    """Evaluate a model, or all the checkpoints of a run, whose selected one the report is about.
+
+    With ``reuse``, a run that has finished returns the report that it wrote.
+    """
     quieten_lightning()
     source, *others = _checkpoints(model)
     card = read_card(source)
@@ -50,6 +54,9 @@ def evaluate(model: str, request: Request) -> Report:
         "keep": Path(source),
     }
     out = world.from_leader(lambda: claim_folder(config.out, config=settings, inputs=inputs, **where))
+    if reuse and (out / REPORT_FILE).is_file():
+        refuse_untested(report := read_report(out), config.claims)
+        return report
 
     with Tracker(config.wandb, out, settings, job="evaluate") as tracker:
         history = _history(others, loaded, config, evaluator, world, out)

@@ -28,6 +28,7 @@ from robustlit.evaluation.suite import Suite
 from robustlit.evaluation.world import World
 from robustlit.models import Card, LoadedModel, build_network, load_model
 from robustlit.modules import RobustModule, build_module
+from robustlit.reporting.store import REPORT_FILE, read_report
 from robustlit.reporting.tracking import Tracker, is_first_process
 from robustlit.seeding import derive_seed
 from robustlit.settings.methods import Standard
@@ -37,8 +38,11 @@ _log = logging.getLogger(__name__)
 _STATISTICS_SAMPLE = 2000
 
 
-def train(config: Config, *, name: str) -> Report:
-    """Train, or go on training, and evaluate the checkpoint that did best on the validation images."""
+def train(config: Config, *, name: str, reuse: bool = False) -> Report:
+    """Train, or go on training, and evaluate the checkpoint that did best on the validation images.
+
+    With ``reuse``, a run that has finished returns the report that it wrote.
+    """
     quieten_lightning()
     config = _pinned(config)
     sets = load_training_sets(config.data, seed=config.seed)
@@ -53,6 +57,9 @@ def train(config: Config, *, name: str) -> Report:
     inputs = [sets.train.digest(), sets.train.labels.tolist(), *(named.fingerprint for named in final.suite.sets)]
     leads = is_first_process()
     out = claim_folder(config.out, name=name, config=settings, inputs=inputs, overwrite=config.overwrite, leads=leads)
+    if reuse and (out / REPORT_FILE).is_file():
+        refuse_untested(report := read_report(out), config.claims)
+        return report
     with Tracker(config.wandb, out, settings, job="train", resume=True) as tracker:
         if config.corruptions.baseline == "standard" and final.suite.corrupted:
             baseline = _train_baseline(config, sets, out / BASELINE)

@@ -4,6 +4,7 @@ from robustlit.modules.adversarial import AdversarialModule
 from robustlit.modules.base import RobustModule
 from robustlit.modules.bounded import BoundedModule
 from robustlit.modules.crown_ibp import CrownIbpModule
+from robustlit.modules.decoys import CrownIbpDecoysModule
 from robustlit.modules.dual import DualModule
 from robustlit.modules.group import GroupAdversarialModule, GroupCertifiedModule
 from robustlit.modules.hybrid import MtlIbpModule, SabrModule
@@ -16,6 +17,7 @@ __all__ = [
     "AdversarialModule",
     "BoundedModule",
     "ConsistencyModule",
+    "CrownIbpDecoysModule",
     "CrownIbpModule",
     "DualModule",
     "GaussianNoiseModule",

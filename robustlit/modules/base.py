@@ -14,6 +14,7 @@ from robustlit.data.datamodule import Filling
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError, RobustlitError
 from robustlit.models import Card
+from robustlit.modes import keeping_random_state
 from robustlit.modules.schedules import ramp_share, rate_factor, smoothed
 from robustlit.modules.tally import Tally
 from robustlit.scenario import Game
@@ -173,11 +174,10 @@ class RobustModule(LightningModule, Generic[M]):
     def seeded(self, *purpose: int | str) -> Iterator[None]:
         """Seed torch's global generators for a block, dropout included, and put them back after it."""
         seed = derive_seed(self.seed, *purpose)
-        devices = [] if self.device.type == "cpu" else [self.device]
-        with torch.random.fork_rng(devices, device_type=self.device.type):
+        with keeping_random_state(self.device):
             torch.default_generator.manual_seed(seed)
-            for device in devices:
-                torch.get_device_module(device).manual_seed(seed)
+            if self.device.type != "cpu":
+                torch.get_device_module(self.device).manual_seed(seed)
             yield
 
     def _set_rate(self) -> float:

@@ -7,6 +7,7 @@ from torch import nn
 from robustlit.modules.adversarial import AdversarialModule
 from robustlit.modules.base import RobustModule
 from robustlit.modules.crown_ibp import CrownIbpModule
+from robustlit.modules.decoys import CrownIbpDecoysModule
 from robustlit.modules.dual import DualModule
 from robustlit.modules.group import GroupAdversarialModule, GroupCertifiedModule
 from robustlit.modules.hybrid import MtlIbpModule, SabrModule
@@ -23,6 +24,7 @@ _ALL: tuple[type[RobustModule], ...] = (
     AdversarialModule,
     GroupAdversarialModule,
     CrownIbpModule,
+    CrownIbpDecoysModule,
     IbpModule,
     DualModule,
     MtlIbpModule,

@@ -1,7 +1,7 @@
 """The training methods and their options. Schedules are shares of the run, so they follow its length."""
 
 from math import ceil
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -159,6 +159,20 @@ class CrownIbp(RampedMethod):
     """Bound the loss itself, at a cost that does not grow with the classes. By default, above 20 classes."""
 
 
+class CrownIbpDecoys(CrownIbp):
+    """CROWN-IBP that learns to leave scrambled images uncertified, so that fewer mistakes under shift are certified."""
+
+    name: Literal["crown_ibp_decoys"] = "crown_ibp_decoys"  # type: ignore[assignment]
+    decoys: tuple[dict[str, Any], ...] = Field(({"name": "RandomGridShuffle", "grid": [4, 4], "p": 1},), min_length=1)
+    """An albumentations pipeline that destroys an image's class. By default it shuffles 4x4 tiles."""
+    share: float = Field(0.125, gt=0, le=1)
+    """Decoys added to each batch, as a share of its size."""
+    weight: float = Field(0.2, ge=0)
+    """The weight of the penalty on them."""
+    margin: float = Field(1.0, ge=0)
+    """A decoy is penalised until its bound misses a certificate by this much, in logits."""
+
+
 class Ibp(RampedMethod):
     """Interval bounds, with the initialisation and warm-up regularisers of Shi et al. (2021)."""
 
@@ -221,6 +235,7 @@ MethodSettings = Annotated[
     | Adversarial
     | GroupAdversarial
     | CrownIbp
+    | CrownIbpDecoys
     | Ibp
     | Dual
     | MtlIbp

@@ -47,6 +47,25 @@ def test_attack_losses_reach_the_worst_case_of_a_linear_model_with_two_classes(t
     torch.testing.assert_close(loss, cross_entropy(-worst_margins(network, images, labels % 2, 0.1), labels % 2))
 
 
+def test_decoys_add_a_hinge_on_the_proof_of_their_own_prediction_once_the_radius_is_full(toy):
+    network, (images, labels) = linear(), toy.tensors(8)
+    options = {"threat": BALL.at(0.01), "kappa_end": 0.3, "warmup": 0, "ramp": 0.5}
+    hinge = {"decoys": [{"name": "VerticalFlip", "p": 1}], "share": 0.75, "weight": 2, "margin": 0.01}
+    plain, module = (
+        toy.module("crown_ibp", network, **options),
+        toy.module("crown_ibp_decoys", network, **options, **hinge),
+    )
+    decoys = images[:6].flip(2)
+    answers = network(decoys).argmax(dim=1)
+    margins = worst_margins(network, decoys, answers, 0.01)
+    least = margins[torch.arange(4) != answers[:, None]].view(6, 3).amin(dim=1)
+    penalty = 2 * (least + 0.01).relu().mean()
+    assert penalty > 0
+    torch.testing.assert_close(module.loss(images, labels), plain.loss(images, labels) + penalty)
+    plain.done = module.done = 0.4
+    assert module.loss(images, labels) == plain.loss(images, labels)
+
+
 def test_hybrids_lie_below_ibp_and_meet_it_at_their_ends(toy):
     batch = toy.tensors(8)
     ibp = toy.module("ibp").loss(*batch)
