@@ -1,17 +1,21 @@
 """Our attacks against pyautoattack and torchattacks, on MNIST models that this script trains."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torchattacks
+from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
 from benchmarks.harness import argument_parser, print_table, race, timed
 from robustlit.attacks import Victim, attack, check_masking, mistakes, training_pgd
+from robustlit.attacks.baselines import one_search
+from robustlit.certify import Verifier
 from robustlit.data.imageset import Batch
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Threat
@@ -22,13 +26,13 @@ class Case(NamedTuple):
     threat: Threat
 
 
-CASES = (
-    Case("standard", Threat(eps=0.1)),
-    Case("adversarially trained", Threat(eps=0.3)),
-    Case("adversarially trained", Threat(norm="l2", eps=2.0)),
-    Case("certified", Threat(eps=0.1)),
-    Case("masking", Threat(eps=0.1)),
-)
+CASES = {
+    "standard": Case("standard", Threat(eps=0.1)),
+    "adversarial": Case("adversarially trained", Threat(eps=0.3)),
+    "adversarial_l2": Case("adversarially trained", Threat(norm="l2", eps=2.0)),
+    "certified": Case("certified", Threat(eps=0.1)),
+    "masking": Case("masking", Threat(eps=0.1)),
+}
 
 
 class Quantise(nn.Module):
@@ -93,8 +97,6 @@ def ours(network: nn.Module, batch: Batch, threat: Threat, **settings: object) -
 
 
 def certify_then_attack(network: nn.Module, batch: Batch, threat: Threat) -> Tensor:
-    from robustlit.certify import Verifier
-
     certified = Verifier(network, (1, 28, 28), method="auto", engine="auto").certify(batch.images, threat).certified
     examples = batch.images.clone()
     examples[~certified] = ours(network, batch.rows(~certified), threat, suite="strong")
@@ -102,25 +104,21 @@ def certify_then_attack(network: nn.Module, batch: Batch, threat: Threat) -> Ten
 
 
 def autoattack(network: nn.Module, batch: Batch, threat: Threat) -> Tensor:
-    from pyautoattack import AutoAttack
-
     logging.getLogger("auto-attack").setLevel(logging.ERROR)
-    adversary = AutoAttack(network, norm="Linf" if threat.norm == "linf" else "L2", eps=threat.eps, seed=0)
+    adversary = AutoAttack(network, norm="Linf" if threat.norm == "linf" else "L2", eps=threat.eps, seed=0, device="cpu")
     return adversary.run_standard_evaluation(batch.images, batch.labels, batch_size=len(batch.labels))[0]
 
 
 def torchattacks_pgd(network: nn.Module, batch: Batch, threat: Threat, *, steps: int) -> Tensor:
     """With steps of a quarter of the radius for L-infinity and a fifth for L2, the ratios of its defaults."""
-    import torchattacks
-
     torch.manual_seed(0)
     kind, share = (torchattacks.PGD, 1 / 4) if threat.norm == "linf" else (torchattacks.PGDL2, 1 / 5)
     return kind(network, eps=threat.eps, alpha=share * threat.eps, steps=steps)(batch.images, batch.labels)
 
 
-def strong_section(data: Path, batch: Batch) -> None:
+def strong_section(data: Path, batch: Batch, cases: Sequence[Case]) -> None:
     rows = []
-    for name, threat in CASES:
+    for name, threat in cases:
         network = model(name, data)
         theirs, their_seconds = timed(partial(autoattack, network, batch, threat))
         contestants = {name: partial(ours, suite="strong")}
@@ -137,9 +135,7 @@ def strong_section(data: Path, batch: Batch) -> None:
     )
 
 
-def pgd_section(data: Path, batch: Batch) -> None:
-    from robustlit.attacks.baselines import one_search
-
+def pgd_section(data: Path, batch: Batch, cases: Sequence[Case]) -> None:
     def bare_pgd(network: nn.Module, batch: Batch, threat: Threat) -> Tensor:
         wins = mistakes(batch.labels, 10)
         return one_search(Victim(network), batch, wins, threat, loss="ce", search="pgd", steps=40, seed=0).examples
@@ -150,7 +146,7 @@ def pgd_section(data: Path, batch: Batch) -> None:
         "`pgd` suite": ours,
     }
     rows = []
-    for name, threat in CASES:
+    for name, threat in cases:
         network = model(name, data)
         work = {label: partial(contestant, network, batch, threat) for label, contestant in contestants.items()}
         left = {label: standing(network, batch, threat, run()) for label, run in work.items()}
@@ -159,9 +155,9 @@ def pgd_section(data: Path, batch: Batch) -> None:
     print_table(f"Accuracy left by PGD, {len(batch.labels)} MNIST test images", ("Model", "Threat", *contestants), rows)
 
 
-def masking_section(data: Path, batch: Batch) -> None:
+def masking_section(data: Path, batch: Batch, cases: Sequence[Case]) -> None:
     rows, sample = [], batch.rows(slice(64))
-    for name, threat in CASES:
+    for name, threat in cases:
         signs, seconds = timed(
             partial(check_masking, Victim(model(name, data)), sample, threat, AttackSettings(), seed=0)
         )
@@ -175,11 +171,12 @@ SECTIONS = {"strong": strong_section, "pgd": pgd_section, "masking": masking_sec
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    parser.add_argument("--images", type=int, default=400, help="how many of the first test images to attack")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--images", type=int, default=300, help="how many of the first test images to attack")
     arguments = parser.parse_args()
     batch = mnist(arguments.data, "test", arguments.images)
     for section in arguments.sections:
-        SECTIONS[section](arguments.data, batch)
+        SECTIONS[section](arguments.data, batch, [CASES[name] for name in arguments.cases])
 
 
 if __name__ == "__main__":

@@ -45,8 +45,8 @@ def square(pursuit: Pursuit, queries: int, *, bar: Tensor | None = None) -> None
         accepted = (loss <= best_loss).nonzero()[:, 0]  # ties too, so as to wander over plateaus
         best[accepted], best_loss[accepted] = points[accepted], loss[accepted]
         if bar is not None and query in doublings_left:
-            # Progress is about the same for each doubling of the queries; this allows for half as much again, and more.
-            within_reach = best_loss <= (1 + 1.5 * doublings_left[query]) * (earlier_loss - best_loss)
+            # Progress is about the same for each doubling of the queries; this allows for one doubling more.
+            within_reach = best_loss <= (1 + doublings_left[query]) * (earlier_loss - best_loss)
             hopeful, earlier_loss = within_reach | (best_loss <= bar[pursuit.rows]), best_loss.clone()
             going = hopeful if going is None else going & hopeful
         if going is not None:

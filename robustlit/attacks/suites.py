@@ -183,7 +183,7 @@ def _fab(ledger: Ledger, chosen: Tensor, steps: int) -> None:
     for rank, targets in enumerate(one_by_one(ledger, chosen)):
         walk(targets & (misled | (rank == 0)), 0.9)
         misled |= _any(targets & (~ledger.open | (ledger.progress() > before + _CLEARLY_BETTER)))
-    near = ledger.progress() >= torch.where(misled, _HALFWAY, _NEAR)
+    near = ledger.progress() >= torch.where(misled, _HALFWAY, _VERY_NEAR)
     for targets in one_by_one(ledger, chosen & near):
         walk(targets, 0.7)
 
