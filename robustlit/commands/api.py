@@ -51,7 +51,7 @@ def evaluate(
         folder = claim_folder(Path(out), name="", config=config, inputs=inputs, overwrite=overwrite)
     world = World(device_of(loaded.network) if device is None else torch.device(device))
     report = evaluator(loaded.network, model=details_of(loaded), world=world, out=folder)
-    report = concluded(report, settings.claims, notes=loaded.notes)
+    report = concluded(report, loaded, settings, stated=True)
     if folder:
         save(report, folder)
     return report

@@ -20,10 +20,10 @@ from robustlit.evaluation.world import World
 from robustlit.models import Card, LoadedModel, load_model, read_card
 from robustlit.reporting.store import REPORT_FILE, read_report
 from robustlit.reporting.tracking import Tracker
-from robustlit.settings.claims import Claim
 
 # A checkpoint is untrusted: it may say which images to read, but not what to download, import or upload.
-_INHERITED_DATA = ("name", "path", "root", "size", "match", "mask", "block", "split_seed", "held_out")
+_INHERITED_DATA = ("name", "path", "root", "size", "block", "split_seed", "held_out")
+_ABOUT_ITS_OWN_SET = ("match", "mask")
 
 
 def evaluate(model: str, request: Request, *, reuse: bool = False) -> Report:
@@ -63,9 +63,8 @@ def evaluate(model: str, request: Request, *, reuse: bool = False) -> Report:
         report = evaluator(loaded.network, model=details_of(loaded), world=world, out=out)
         if history:
             history.append(Snapshot(checkpoint=Path(source).name, step=loaded.step or 0, metrics=report.metrics))
-        stated = [Claim.parse(claim, source=f"a claim in {source}") for claim in card.config.get("claims", ())]
         history.sort(key=lambda snapshot: snapshot.step)
-        report = concluded(report, [*stated, *config.claims], notes=loaded.notes, config=settings, history=history)
+        report = concluded(report, loaded, config, stated=True, config=settings, history=history)
         world.from_leader(lambda: publish(report, out))
         for snapshot in history:
             tracker.log_snapshot(snapshot)
@@ -89,9 +88,10 @@ def _checkpoints(model: str) -> list[str]:
 
 
 def _inherited(card: Card, request: Request) -> dict[str, Any]:
-    data = card.config.get("data")
+    data, asked = card.config.get("data"), request.tree.get("data", {})
+    keys = _INHERITED_DATA + (() if asked.get("name") or asked.get("path") else _ABOUT_ITS_OWN_SET)
     defaults: dict[str, Any] = {
-        "data": {key: data[key] for key in _INHERITED_DATA if key in data} if isinstance(data, dict) else {},
+        "data": {key: data[key] for key in keys if key in data} if isinstance(data, dict) else {},
         "threat": card.threat and card.threat.model_dump(),
     }
     return defaults | ({"scenario": card.scenarios} if request.tree.get("threat", card.threat) else {})

@@ -6,12 +6,13 @@ from typing import Any
 
 from robustlit.errors import InputError
 from robustlit.evaluation.evaluator import Evaluator
-from robustlit.evaluation.report import ModelDetails, Report
+from robustlit.evaluation.report import ModelDetails, Report, Verdict
 from robustlit.evaluation.store import forget_progress
 from robustlit.models import LoadedModel
 from robustlit.reporting import Scope, check_claims, failed_claims, judge_claims, print_report, write_report
 from robustlit.reporting.store import PAGE_FILE
 from robustlit.settings.claims import Claim
+from robustlit.settings.evaluation import EvaluationSettings
 
 
 def refuse_idle_claims(evaluator: Evaluator) -> None:
@@ -43,9 +44,33 @@ def details_of(loaded: LoadedModel) -> ModelDetails:
     return ModelDetails(source=loaded.source, sha256=loaded.sha256, method=loaded.card.method, step=loaded.step)
 
 
-def concluded(report: Report, claims: Sequence[Claim], *, notes: Sequence[str] = (), **more: Any) -> Report:
+def concluded(
+    report: Report, loaded: LoadedModel, settings: EvaluationSettings, *, stated: bool, **more: Any
+) -> Report:
+    """The report with its notes and verdicts. ``stated`` adds the claims that the checkpoint itself makes."""
+    notes = list(loaded.notes)
+    if loaded.card.sigma and settings.sigma is None:
+        notes.append(
+            f"The model was trained for smoothing, but with certify.method={settings.certify.method} "
+            "these figures are of the plain network."
+        )
     report = report.model_copy(update={"warnings": [*report.warnings, *notes], **more})
-    return report.model_copy(update={"claims": judge_claims(report, claims)})
+    own = _stated_verdicts(report, loaded, settings.sigma) if stated else []
+    return report.model_copy(update={"claims": [*own, *judge_claims(report, settings.claims)]})
+
+
+def _stated_verdicts(report: Report, loaded: LoadedModel, sigma: float | None) -> list[Verdict]:
+    """Another noise level makes another classifier, about which the checkpoint claims nothing."""
+    config = loaded.card.config
+    stated = {key: config[key] for key in ("claims", "certify", "threat") if key in config}
+    if not stated.get("claims"):
+        return []
+    original = EvaluationSettings.parse(stated, source=f"the claims in {loaded.source}")
+    verdicts = judge_claims(report, original.claims)
+    if original.sigma == sigma:
+        return verdicts
+    subject = f"the classifier smoothed with sigma {original.sigma:g}" if original.sigma else "the plain network"
+    return [Verdict(claim=verdict.claim, status="untested", reason=f"it is about {subject}") for verdict in verdicts]
 
 
 def save(report: Report, out: Path) -> None:

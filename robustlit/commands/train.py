@@ -68,7 +68,7 @@ def train(config: Config, *, name: str, reuse: bool = False) -> Report:
         watchers = [watcher] if config.checkpoints.count else []
         best, world = _fit(module, data, config, sets, out, callbacks=watchers, logger=tracker.logger or None)
         report = final(best.network, model=details_of(best), world=world, out=out)
-        report = concluded(report, config.claims, config=settings, history=watcher.history)
+        report = concluded(report, best, config, stated=False, config=settings, history=watcher.history)
         if module.engine_name:
             report = report.model_copy(update={"model": report.model.model_copy(update={"engine": module.engine_name})})
         world.from_leader(lambda: publish(report, out))

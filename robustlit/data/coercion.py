@@ -17,17 +17,20 @@ from robustlit.data.imageset import ImageSet
 from robustlit.data.loading import load_test_set
 from robustlit.data.masks import apply_mask
 from robustlit.errors import InputError
-from robustlit.settings.data import KNOWN_SETS, DataSettings
+from robustlit.settings.data import KNOWN_SETS, DataSettings, HeldOut
 
 
-def as_image_set(data: Any) -> ImageSet:
-    """An ImageSet, ``(images, labels)``, a torch Dataset or DataLoader, or the test split of a path or known name."""
+def as_image_set(data: Any, *, held_out: HeldOut | None = None) -> ImageSet:
+    """An ImageSet, ``(images, labels)``, a torch Dataset or DataLoader, or the test split of a path or known name.
+
+    If the path holds the set that ``held_out`` was made for, its test split is the part that was held out.
+    """
     if isinstance(data, ImageSet):
         return data
     if isinstance(data, str) and data in KNOWN_SETS:
         return load_test_set(DataSettings(name=data))
     if isinstance(data, str | os.PathLike):
-        return load_test_set(DataSettings(path=os.fspath(data)))
+        return load_test_set(DataSettings(path=os.fspath(data), held_out=held_out))
     if isinstance(data, DataLoader | Dataset):
         return apply_mask(_spooled(data), "auto")
     if isinstance(data, tuple | list) and len(data) == 2:

@@ -19,7 +19,6 @@ from robustlit.evaluation.plan import UNTARGETED, Plan
 from robustlit.evaluation.report import CertifierDetails
 from robustlit.evaluation.results import Answers, Measures
 from robustlit.models import returns_probabilities
-from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Threat
 
 AUDIT_EVERY = 32
@@ -123,14 +122,7 @@ class Examiner:
         prediction = logits.argmax(dim=1).masked_fill(logits.isnan().any(dim=1), ABSTAIN)
         if not (self.verifier and threat):
             return self._unproved(prediction), confidence
-        refute = partial(self._refute, batch._replace(labels=prediction.clamp_min(0)), threat)
-        return self.verifier.certify(batch.images, threat, radii=radii, targets=targets, refute=refute), confidence
-
-    def _refute(self, batch: Batch, threat: Threat, rows: Tensor, radius: float) -> Tensor:
-        """Whether a quick attack changes the prediction, so that no costly bound is spent on the image."""
-        part = batch.rows(rows)
-        goal = ~self._one_hot(part.labels)
-        return attack(self.victim, part, goal, threat.at(radius), AttackSettings(), seed=self.plan.settings.seed).won
+        return self.verifier.certify(batch.images, threat, radii=radii, targets=targets), confidence
 
     def _attack(self, batch: Batch, certificate: Certificate, goals: dict[str, Tensor]) -> list[Example]:
         plan = self.plan

@@ -1,6 +1,7 @@
 """An evaluator from the arguments that Python users give."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from os import PathLike
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ from robustlit.data import ImageSet, Preprocessing, as_image_set, match_to_model
 from robustlit.errors import InputError
 from robustlit.evaluation.evaluator import Evaluator
 from robustlit.models import Card, check_network
-from robustlit.settings.data import ShiftSettings, SourceSettings
+from robustlit.settings.data import HeldOut, ShiftSettings, SourceSettings
 from robustlit.settings.evaluation import EvaluationSettings
 
 Settings = TypeVar("Settings", bound=EvaluationSettings)
@@ -41,11 +42,12 @@ def evaluator_for(
         if isinstance(options.get(group), str | PathLike)
     }
     described = {name: shift for name, shift in (shifts or {}).items() if isinstance(shift, Mapping | ShiftSettings)}
-    given = {name: as_image_set(shift) for name, shift in (shifts or {}).items() if name not in described}
+    read = partial(as_image_set, held_out=_held_out(card))
+    given = {name: read(shift) for name, shift in (shifts or {}).items() if name not in described}
     inherited = {"threat": card.threat, "scenario": card.scenarios if options.get("threat", card.threat) else ()}
     settings = with_noise_of(card, EvaluationSettings.parse(inherited | options | {"shifts": described}))
     refuse_training_baseline(settings)
-    clean = fit_to_network(as_image_set(data), network, classes=classes or card.classes, preprocessing=preprocessing)
+    clean = fit_to_network(read(data), network, classes=classes or card.classes, preprocessing=preprocessing)
     return Evaluator(
         clean,
         settings.for_curves(for_curves) if for_curves else settings,
@@ -55,6 +57,11 @@ def evaluator_for(
         attacks=attacks,
         cap=for_curves,
     )
+
+
+def _held_out(card: Card) -> HeldOut | None:
+    record = data.get("held_out") if isinstance(data := card.config.get("data"), dict) else None
+    return HeldOut.parse(record, source="the checkpoint's data.held_out") if record else None
 
 
 def with_noise_of(card: Card, settings: Settings) -> Settings:

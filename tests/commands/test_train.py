@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+import robustlit
 from robustlit.config import Request
 from robustlit.reporting import read_report
 from tests.wandb_log import Recorded
@@ -64,11 +65,31 @@ def test_without_out_each_different_run_gets_a_folder(bars, run):
 
 def test_a_noise_trained_checkpoint_is_evaluated_smoothed_at_its_own_sigma(bars, run):
     noise = ("method=gaussian_noise", "method.sigma=0.12", "threat.norm=l2", "certify.n=500")
-    assert run("train", bars.recipe, *QUICK, *noise, "out=noisy").status == 0
+    claim = "claims=[{metric: accuracy, value: 0.3}]"
+    assert run("train", bars.recipe, *QUICK, *noise, claim, "out=noisy").status == 0
     assert run("evaluate", "noisy/checkpoints/best.ckpt", "certify.n=500", "attack.steps=5", "out=test").status == 0
     report = read_report("test")
     assert (report.certifier.method, report.certifier.sigma, report.threat.norm) == ("smoothing", 0.12, "l2")
     assert report.metrics == read_report("noisy").metrics
+    assert [verdict.status for verdict in report.claims] == ["proved"]
+
+    plain = robustlit.evaluate(robustlit.load_model("noisy/checkpoints/best.ckpt"), bars.data, certify="none")
+    assert [verdict.status for verdict in plain.claims] == ["untested"]
+    assert "plain network" in plain.warnings[-1]
+
+
+def test_a_set_with_no_test_split_is_never_scored_on_its_training_images(bars, run):
+    np.savez("whole.npz", x=bars.arrays["x_train"], y=bars.arrays["y_train"])
+    plain = ("method=standard", "threat=null", "data.path=whole.npz")
+    assert run("train", bars.recipe, *QUICK, *plain, "out=split").status == 0
+    best = "split/checkpoints/best.ckpt"
+    assert run("evaluate", best, "seed=5", "out=test").status == 0
+    figures = robustlit.evaluate(robustlit.load_model(best), "whole.npz", shifts={"again": "whole.npz"}).metrics
+    held = read_report("split").metrics["clean/accuracy"]
+    assert (
+        held == read_report("test").metrics["clean/accuracy"] == figures["clean/accuracy"] == figures["again/accuracy"]
+    )
+    assert held.n < 50
 
 
 def test_a_scenario_travels_with_the_checkpoint(bars, run):
