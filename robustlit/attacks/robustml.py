@@ -16,6 +16,7 @@ from robustlit.attacks.outside import CustomAttack
 from robustlit.attacks.victim import Victim
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError, nearest
+from robustlit.modes import device_of
 from robustlit.settings.attack import AttackSettings
 from robustlit.settings.model import ModelSettings
 from robustlit.threat import Threat
@@ -110,7 +111,7 @@ class RobustmlModel(robustml.model.Model):
         pixels = np.array(np.atleast_3d(x).transpose(2, 0, 1), dtype=np.float32, order="C")
         index = int.from_bytes(blake2b(pixels.tobytes(), digest_size=7).digest())
         batch = Batch(torch.from_numpy(pixels)[None], torch.tensor([int(label)]), torch.tensor([index]))
-        return batch.to(next(self.network.parameters(), batch.images).device)
+        return batch.to(device_of(self.network))
 
 
 class RobustmlAttack(robustml.attack.Attack):

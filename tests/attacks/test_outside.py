@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -72,3 +74,9 @@ def test_autoattack_refuses_what_it_would_understate(mlp):
         run(mlp, suite="autoattack", sigma=0.1)
     with pytest.raises(InputError, match="clip"):
         run(mlp, suite="autoattack", threat=Threat(eps=0.1, clip=False))
+
+
+def test_autoattack_names_its_extra_when_it_is_missing(mlp, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyautoattack", None)
+    with pytest.raises(InputError, match=r"robustlit\[autoattack\]"):
+        run(mlp, suite="autoattack")
