@@ -74,7 +74,6 @@ class Verifier:
         *,
         radii: Sequence[float] = (),
         targets: Tensor | None = None,
-        refute: object = None,
     ) -> Certificate:
         """Certify (N, C, H, W) images at ``threat.eps``, and find the largest of ``radii`` that can be proved.
 

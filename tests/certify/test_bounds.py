@@ -129,3 +129,33 @@ def test_the_fused_loss_bounds_the_cross_entropy(zoo, pictures, eps):
         torch.testing.assert_close(loss, seen, atol=1e-4, rtol=0)
     loss.sum().backward()
     assert all(parameter.grad.isfinite().all() for parameter in network.parameters())
+
+
+@pytest.mark.parametrize("method", ["dual", "crown"])
+def test_leaving_out_dead_channels_changes_no_bound_and_no_gradient(zoo, pictures, method, monkeypatch):
+    network, pruner, widths = zoo("plain"), crown.without_dead_channels, []
+    for layer in (0, 2, 5):
+        network[layer].bias.data[1] = -9
+
+    def measured(graph, boxes):
+        graph = pruner(graph, boxes)
+        widths.extend(step.shape[0] for step in graph.values())
+        return graph
+
+    seen = []
+    for stand_in in (measured, lambda graph, boxes: graph):
+        monkeypatch.setattr(crown, "without_dead_channels", stand_in)
+        bounds = make_engine(network, SHAPE, engine="native", training=True).propagate(pictures, THREATS[0])
+        margins = bounds.margins(REFERENCE, method=method)
+        seen.append([margins, *torch.autograd.grad(margins.sum(), list(network.parameters()))])
+    torch.testing.assert_close(*seen)
+    assert widths[1:6] == [2, 2, 3, 3, 48] and widths[6] < 8
+
+
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(4, 2, 1), (2, 2, 0), ((6, 2), (3, 1), (2, 1)), (3, 2, 1)])
+def test_a_strided_first_layer_is_exact(pictures, kernel, stride, padding):
+    body = nn.Sequential(nn.Conv2d(2, 5, kernel, stride, padding), nn.Flatten())
+    network = nn.Sequential(body, nn.Linear(body(pictures).shape[1], 4)).eval()
+    logits, slopes = network(pictures), torch.autograd.functional.jacobian(network, pictures[:1]).view(4, -1)
+    expected = logits.gather(1, REFERENCE[:, None]) - logits - 0.03 * torch.cdist(slopes, slopes, p=1)[REFERENCE]
+    torch.testing.assert_close(bound(network, pictures, Threat(eps=0.03, clip=False), "crown"), expected.detach())

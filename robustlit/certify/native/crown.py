@@ -9,6 +9,7 @@ from robustlit.certify.engine import Interval, margin_spec
 from robustlit.certify.native.backward import Backward, Relaxation, Slopes
 from robustlit.certify.native.graph import IMAGE, Conv, Graph, Linear, MaxPool, Relu, Reshape, Scale, output_of
 from robustlit.certify.native.intervals import Box, Boxes, intersection, loose_steps, propagate
+from robustlit.certify.native.pruning import without_dead_channels
 from robustlit.certify.native.transposition import transpose_conv
 from robustlit.certify.native.windows import Groups, Rows, Window, footprint
 from robustlit.threat import Threat
@@ -29,19 +30,21 @@ def relax(
     ``budget`` caps the multiplications spent on an image; they go to the neurons whose relaxation loses most.
     ``both`` keeps the interval bound where that is the tighter, which the published methods do not.
     """
+    whole = graph  # the budget goes by this one, so that it does not depend on the batch
+    with torch.no_grad():
+        intervals = propagate(whole, images, threat)
+    graph = without_dead_channels(whole, intervals)
     relaxation = Relaxation(graph, {}, images, threat, parallel=parallel)
     layers = len(loose_steps(graph))
 
     def tighten(node: int, boxes: Boxes) -> Box:
         relaxation.boxes = boxes
-        cost = footprint(graph, node)
-        most = None if budget is None else int(budget / layers / cost.multiplications)
+        most = None if budget is None else int(budget / layers / footprint(whole, node).multiplications)
         chosen = open_neurons(graph, node, boxes[node], most=most)
         if not len(chosen):
             return boxes[node]
-        parts = [
-            bound_neurons(relaxation, node, part) for part in chosen.split(rows_at_once(2 * cost.widest, images.device))
-        ]
+        size = rows_at_once(2 * footprint(graph, node).widest, images.device)
+        parts = [bound_neurons(relaxation, node, part) for part in chosen.split(size)]
         box = replaced(boxes[node], chosen, Interval(*map(torch.cat, zip(*parts, strict=True))))
         return intersection(box, boxes[node]) if both else box
 

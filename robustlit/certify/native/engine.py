@@ -33,6 +33,8 @@ class NativeEngine(BoundEngine):
     def __init__(self, network: nn.Module, shape: Sequence[int], *, training: bool, compile: bool = False) -> None:
         super().__init__(network)
         self._fuser = Fuser(enabled=compile)
+        # Once glibc has freed one large block, it keeps smaller ones for reuse instead of faulting them in anew.
+        torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
         with as_deployed(network), keeping_random_state(device_of(network)):
             first, second = (probe_images(network, shape, seed=seed) for seed in (0, 1))
             graph, logits = record(network, first, training=training)

@@ -25,7 +25,7 @@ def transpose_conv(op: Conv, rows: Rows, shape: Sequence[int]) -> Rows:
     if rows.window is None:
         extra = [(shape[1 + axis] + 2 * op.padding[axis] - op.span[axis]) % op.stride[axis] for axis in (0, 1)]
         tiles = op.dilation == (1, 1) and not any(span % step for span, step in zip(op.span, op.stride, strict=True))
-        if shape[0] < _NARROW and op.groups == 1 and op.stride != (1, 1) and tiles and not any(extra):
+        if shape[0] < 2 * _NARROW and op.groups == 1 and op.stride != (1, 1) and tiles and not any(extra):
             flat = _by_phases(op, flat, shape)
         else:
             flat = _plainly(op, flat, op.padding, extra)
