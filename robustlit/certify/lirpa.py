@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from itertools import chain
 from math import prod
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -110,7 +111,8 @@ class LirpaEngine(BoundEngine):
 
     def _check_logits(self, images: Tensor, logits: Tensor) -> None:
         bounds = _LirpaBounds(self, images, images, Threat(eps=0))
-        if not same_logits(bounds.logits, logits, slack=1e-6):
+        alone = self.network(images[:1].clone())
+        if not (same_logits(bounds.logits, logits, slack=1e-6) and same_logits(alone, logits[:1], slack=1e-6)):
             raise UnsupportedNetwork(
                 "auto_LiRPA's graph does not give the network's logits; does the network branch on its input, "
                 "draw random numbers, or mix the images of a batch?"
@@ -182,7 +184,8 @@ def _tuning_slopes(bounded: Any) -> Iterator[None]:
     try:
         for node in nodes:
             node._parameters["param"] = nn.Parameter(node.param.detach(), requires_grad=False)
-        with torch.enable_grad():
+        sparse = all(kind(node) == "Relu" for node in bounded.optimizable_activations)  # the others' slopes are dense
+        with torch.enable_grad(), patch.dict(bounded.bound_opts, sparse_intermediate_bounds=sparse):
             yield
     finally:
         for node, weight in zip(nodes, weights, strict=True):

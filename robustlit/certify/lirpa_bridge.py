@@ -27,6 +27,14 @@ from robustlit.threat import Threat
 
 INSTALL = "pip install appdirs packaging && pip install --no-deps auto_LiRPA==0.3"
 
+_TRUSTED = {
+    *("Input", "Conv", "ConvTranspose", "Linear", "MatMul", "BatchNormalization", "Add", "Sub", "Neg", "Mul"),
+    *("Relu", "LeakyRelu", "Tanh", "Sigmoid", "Abs", "Sqr", "Exp", "Sin", "Cos", "Atan"),
+    *("MaxPool", "AveragePool", "GlobalAveragePool", "ReduceMean", "ReduceSum", "Dropout", "Identity"),
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat", "Slice", "Split", "Gather"),
+}
+"""Its other rules may give false bounds: those for powers and quotients do, and logarithms need a positive box."""
+
 
 def installed() -> bool:
     return find_spec("auto_LiRPA") is not None and find_spec("appdirs") is not None
@@ -119,13 +127,14 @@ def convert(network: nn.Module, images: Tensor) -> Any:
         conv_mode="matrix",  # `patches` fails on residual networks with pooling
         crown_batch_size=512,  # keeps memory in check
         minimum_sparsity=1,
-        sparse_features_alpha=False,  # only its ReLU takes sparse slopes
-        sparse_spec_alpha=False,
+        sparse_features_alpha=False,
     )
     bounded.eval()
     bounded.varying = _varying(bounded)
     bounded.restore_sparse_bounds = MethodType(_keep_stable, bounded)
     for node in bounded.children():
+        if node.name in bounded.varying and not _is_trusted(bounded, node):
+            raise UnsupportedNetwork(f"auto_LiRPA's bounds for the network's {kind(node)} cannot be trusted")
         if kind(node) == "AveragePool":
             node.bound_backward = MethodType(_transposed, node)
         if _is_old() and is_fixed_affine(bounded, node):
@@ -135,6 +144,12 @@ def convert(network: nn.Module, images: Tensor) -> Any:
         if kind(node) == "Params":
             node.forward = MethodType(lambda self: self.param, node)  # its own sets requires_grad on the parameter
     return bounded
+
+
+def _is_trusted(bounded: Any, node: Any) -> bool:
+    if kind(node) == "LeakyRelu":
+        return 0 <= node.attr["alpha"] <= 1
+    return kind(node) in _TRUSTED or is_fixed_affine(bounded, node)
 
 
 def _keep_stable(bounded: Any, node: Any, which: Any, count: int, *known: Any, **new: Any) -> None:
