@@ -1,49 +1,35 @@
 """Training against a scenario: robustness is spent only on the mistakes that matter (Lin et al., NDSS 2024)."""
 
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, softplus
 
-from robustlit.attacks import mdmax, mdmul, mdtrain, training_pgd
+from robustlit.attacks import losses, training_pgd
 from robustlit.data.datamodule import FilledBatch, Filling
 from robustlit.data.imageset import Batch
 from robustlit.modules.base import RobustModule
-from robustlit.modules.bounded import BoundedModule, margin_loss, mixed_margins
+from robustlit.modules.bounded import BoundedModule, mixed_margins
 from robustlit.modules.schedules import between
-from robustlit.modules.search import VALIDATION_STEPS
-from robustlit.scenario import Game
-from robustlit.settings.methods import GroupAdversarial, GroupCertified
+from robustlit.modules.search import VALIDATION_STEPS, attack_labels
+from robustlit.settings.methods import GroupAdversarial, GroupCertified, GroupMethod
+
+G = TypeVar("G", bound=GroupMethod)
 
 
-def group_score(shares: Mapping[str, Tensor]) -> Tensor:
-    """Accuracy * accuracy on targets * group robustness: a network that stops predicting targets scores 0.
+class GroupModule(RobustModule[G]):
+    """Cross-entropy on the batch, plus a penalty on its source images and on those that fill it.
 
-    Group robustness is that of a lone attacker, also in a team game. A factor with no validation image is left out.
-    """
-    return torch.stack(list(shares.values())).nan_to_num(1.0).prod()
-
-
-def _targets_of(game: Game | None, labels: Tensor) -> Tensor:
-    """(N, K) bool: the classes that each image must not pass as."""
-    assert game is not None
-    return game.pairs.to(labels.device)[labels]
-
-
-def _is_target(game: Game | None, labels: Tensor) -> Tensor:
-    assert game is not None
-    return game.targets.to(labels.device)[labels]
-
-
-class GroupAdversarialModule(RobustModule[GroupAdversarial]):
-    """Clean cross-entropy + weight * mean MDTRAIN of source images that were attacked with MDMUL.
-
-    The paper replays each batch with one attack step at a time; here each batch gets a whole PGD attack.
+    The cheapest way to lose no game is never to predict a target. ``target_weight`` resists that until the training
+    images are fitted, and ``target_margin`` also after that, as in Cao et al. (2019).
     """
 
-    settings = GroupAdversarial
-    measures = ("target_accuracy", "group_attacked")
+    @property
+    def pairs(self) -> Tensor:
+        assert self.game is not None
+        return self.game.pairs.to(self.device)
 
     @property
     def filling(self) -> Filling:
@@ -51,73 +37,109 @@ class GroupAdversarialModule(RobustModule[GroupAdversarial]):
         return Filling(self.game.sources, self.method.fill)
 
     def batch_loss(self, batch: Sequence[Tensor]) -> Tensor:
-        if isinstance(batch, FilledBatch):
-            images, labels = (
-                torch.cat([batch.images, batch.extra_images]),
-                torch.cat([batch.labels, batch.extra_labels]),
-            )
-            return self.loss(images, labels, clean=len(batch.labels))
+        if isinstance(batch, FilledBatch) and self.step_threat.eps > 0:
+            images = torch.cat([batch.images, batch.extra_images])
+            return self.loss(images, torch.cat([batch.labels, batch.extra_labels]), plain=len(batch.labels))
         return super().batch_loss(batch)
 
-    def loss(self, images: Tensor, labels: Tensor, *, clean: int | None = None) -> Tensor:
-        """Only the first ``clean`` images enter the cross-entropy; by default, all."""
-        targets = _targets_of(self.game, labels)
-        sources = targets.any(dim=1)
-        if self.step_threat.eps == 0 or not sources.any():
-            return cross_entropy(self.network(images[:clean]), labels[:clean])
-        targets = targets[sources]
-        attacked = training_pgd(
-            self.network, images[sources], lambda z: mdmul(z, targets), self.step_threat, steps=self.method.steps
-        )
-        # One pass for both, so that batch norm cannot tell attacked images by their statistics.
-        logits = self.network(torch.cat([images[:clean], attacked]))
-        penalty = mdtrain(logits[-len(attacked) :], targets).mean()
-        return cross_entropy(logits[: -len(attacked)], labels[:clean]) + self.method.weight * penalty
+    def loss(self, images: Tensor, labels: Tensor, *, plain: int | None = None) -> Tensor:
+        """Only the first ``plain`` images enter the cross-entropy, so that filling leaves the class prior alone."""
+        raise NotImplementedError
+
+    def handicapped(self, logits: Tensor) -> Tensor:
+        return logits - self.method.target_margin * self.pairs.any(dim=0)
+
+    def plain_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        weights = torch.where(self.pairs.any(dim=0)[labels], self.method.target_weight, 1.0)
+        return (weights * cross_entropy(self.handicapped(logits), labels, reduction="none")).mean()
+
+    def held(self, sources: Batch, targets: Tensor) -> Tensor:
+        """(N,) bool: which validation images reach none of their ``targets``."""
+        raise NotImplementedError
 
     def measure(self, batch: Batch, correct: Tensor) -> dict[str, Tensor]:
-        outcomes = {"target_accuracy": correct[_is_target(self.game, batch.labels)]}
-        sources = batch.rows(_targets_of(self.game, batch.labels).any(dim=1))
+        outcomes = {"target_accuracy": correct[self.pairs.any(dim=0)[batch.labels]]}
+        sources = batch.rows(self.pairs.any(dim=1)[batch.labels])
         if len(sources.labels):
-            targets = _targets_of(self.game, sources.labels)
-            # MDMAX, since an attack other than the one trained on is harder to flatter.
-            attacked = training_pgd(
-                self.network, sources.images, lambda z: mdmax(z, targets), self.full_threat, steps=VALIDATION_STEPS
-            )
-            predictions = torch.stack(
-                [self.network(points).argmax(dim=1) for points in (sources.images, attacked)], dim=1
-            )
-            outcomes["group_attacked"] = ~targets.gather(1, predictions).any(dim=1)
+            outcomes[self.measures[1]] = self.held(sources, self.pairs[sources.labels])
         return outcomes
 
     def score(self, shares: Mapping[str, Tensor]) -> Tensor:
-        return group_score(shares)
+        """Accuracy * accuracy on targets * group robustness: a network that stops predicting targets scores 0.
+
+        Robustness is against a lone attacker, also in a team game. A factor with no validation image is left out.
+        """
+        return torch.stack(list(shares.values())).nan_to_num(1.0).prod()
 
 
-class GroupCertifiedModule(BoundedModule[GroupCertified]):
-    """Mixes clean cross-entropy with one in which each (source, target) margin is replaced by its lower bound.
+class GroupAdversarialModule(GroupModule[GroupAdversarial]):
+    """The penalty is on source images that PGD has pushed towards their targets.
 
-    All other margins keep their clean values, so no capacity goes into proving what the scenario does not ask.
+    The paper's loss is ``penalty="mdtrain"``, ``nudge=0``, ``target_weight=1`` and ``target_margin=0``. The paper
+    replays each batch with one attack step at a time; here each batch gets a whole PGD attack.
+    """
+
+    settings = GroupAdversarial
+    measures = ("target_accuracy", "group_attacked")
+
+    def loss(self, images: Tensor, labels: Tensor, *, plain: int | None = None) -> Tensor:
+        threat, method = self.step_threat, self.method
+        sources = self.pairs.any(dim=1)[labels] & (threat.eps > 0)
+        targets = self.pairs[labels[sources]]
+        goal, penalty = _PENALTIES[method.penalty]
+        attacked = training_pgd(self.network, images[sources], lambda z: goal(z, targets), threat, steps=method.steps)
+        # If only sources were perturbed, the network would learn that perturbed means no target, not what one is.
+        nudged = attack_labels(
+            self.network, images[:plain], labels[:plain], threat.at(method.nudge * threat.eps), steps=1
+        )
+        # One pass for both, so that batch norm cannot tell attacked images by their statistics.
+        logits, attacked_logits = self.network(torch.cat([nudged, attacked])).split([len(nudged), len(attacked)])
+        penalties = penalty(self.handicapped(attacked_logits), targets)
+        return self.plain_loss(logits, labels[:plain]) + method.weight * _mean(penalties)
+
+    def held(self, sources: Batch, targets: Tensor) -> Tensor:
+        # MDMAX, since an attack other than the one trained on is harder to flatter.
+        attacked = training_pgd(
+            self.network, sources.images, lambda z: losses.mdmax(z, targets), self.full_threat, steps=VALIDATION_STEPS
+        )
+        predictions = torch.stack([self.network(points).argmax(dim=1) for points in (sources.images, attacked)], dim=1)
+        return ~targets.gather(1, predictions).any(dim=1)
+
+
+class GroupCertifiedModule(GroupModule[GroupCertified], BoundedModule[GroupCertified]):
+    """The penalty bounds the cross-entropy of a source image among its own class and its targets, over the ball.
+
+    No other margin is bounded, so no capacity goes into proving what the scenario does not ask.
     """
 
     settings = GroupCertified
     measures = ("target_accuracy", "group_certified")
 
-    def loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        bounds = self.propagate(images)
-        clean = bounds.logits.gather(1, labels[:, None]) - bounds.logits
-        beta = between(self.method.beta_start, self.method.beta_end, self.strength)
-        worst = torch.where(_targets_of(self.game, labels), mixed_margins(bounds, labels, beta=beta), clean)
-        weight = self.method.weight * self.strength
-        return (1 - weight) * margin_loss(clean, labels) + weight * margin_loss(worst, labels)
+    def warmup_loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        return self.plain_loss(self.network(images), labels)
 
-    def measure(self, batch: Batch, correct: Tensor) -> dict[str, Tensor]:
-        targets = _targets_of(self.game, batch.labels)
-        harmless = self.network(batch.images).masked_fill(targets, -torch.inf).argmax(dim=1)
-        ruled_out = self.validation_margins(batch.images, harmless) > 0
-        return {
-            "target_accuracy": correct[_is_target(self.game, batch.labels)],
-            "group_certified": (ruled_out | ~targets).all(dim=1)[targets.any(dim=1)],
-        }
+    def loss(self, images: Tensor, labels: Tensor, *, plain: int | None = None) -> Tensor:
+        bounds, method, targets = self.propagate(images), self.method, self.pairs[labels]
+        margins = mixed_margins(bounds, labels, beta=between(method.beta_start, method.beta_end, self.strength))
+        shift = self.handicapped(torch.zeros_like(margins))
+        leads = shift - shift.gather(1, labels[:, None]) - margins
+        penalties = softplus(leads.masked_fill(~targets, -losses.FAR).logsumexp(dim=1))[targets.any(dim=1)]
+        return self.plain_loss(bounds.logits[:plain], labels[:plain]) + method.weight * self.strength * _mean(penalties)
 
-    def score(self, shares: Mapping[str, Tensor]) -> Tensor:
-        return group_score(shares)
+    def held(self, sources: Batch, targets: Tensor) -> Tensor:
+        harmless = self.network(sources.images).masked_fill(targets, -torch.inf).argmax(dim=1)
+        return ((self.validation_margins(sources.images, harmless) > 0) | ~targets).all(dim=1)
+
+
+def _likelihood(logits: Tensor, targets: Tensor) -> Tensor:
+    """-log P(no target). Unlike a hinge at 0, it cannot be lowered by shrinking all the logits."""
+    return softplus(-losses.cross_entropy(logits, targets))
+
+
+def _mean(penalties: Tensor) -> Tensor:
+    """0 for a batch without source images."""
+    return penalties.sum() / max(len(penalties), 1)
+
+
+_PENALTIES = {"likelihood": (losses.cross_entropy, _likelihood), "mdtrain": (losses.mdmul, losses.mdtrain)}
+"""What the attack minimises, and what training does."""

@@ -126,18 +126,32 @@ class Adversarial(RampedMethod):
     usual_steps: ClassVar[int] = 1000
 
 
-class GroupAdversarial(RampedMethod):
-    """Clean cross-entropy, and a penalty on attacked source images that near their targets (Lin et al., 2024)."""
+class GroupMethod(RampedMethod):
+    ramp: Share = 0.25
+    """The share of the run, after the warm-up, over which the radius grows from 0."""
+    fill: Share = 0.5
+    """Add source images to each batch until they number this share of `data.batch_size`."""
+    target_weight: float = Field(3.0, gt=0)
+    """How many times an image of a target class counts in the cross-entropy."""
+    target_margin: float = Field(1.0, ge=0)
+    """Training sees the targets' logits lowered by this much. More buys accuracy on targets, and costs robustness."""
+
+    needs_scenario: ClassVar[bool] = True
+
+
+class GroupAdversarial(GroupMethod):
+    """Cross-entropy, and a penalty on attacked source images that near their targets (after Lin et al., 2024)."""
 
     name: Literal["group_adversarial"] = "group_adversarial"
     steps: int = Field(7, ge=1)
     """Steps of the attack."""
-    weight: float = Field(0.5, ge=0)
-    """The weight of the MDTRAIN term."""
-    fill: Share = 0.5
-    """Add source images to each batch until they number this share of `data.batch_size`."""
+    weight: float = Field(3.0, ge=0)
+    """The weight of the penalty."""
+    penalty: Literal["likelihood", "mdtrain"] = "likelihood"
+    """`likelihood` is -log P(no target). `mdtrain` is the paper's hinge, on images attacked with MDMUL."""
+    nudge: Share = 0.4
+    """The cross-entropy's images get one untargeted attack step, within this share of the radius."""
 
-    needs_scenario: ClassVar[bool] = True
     usual_steps: ClassVar[int] = 1000
 
 
@@ -213,18 +227,16 @@ class Sabr(RampedMethod):
     """Steps of the attack."""
 
 
-class GroupCertified(RampedMethod):
-    """Cross-entropy in which only the scenario's threatened margins are replaced by their bounds."""
+class GroupCertified(GroupMethod):
+    """Clean cross-entropy, and a penalty on the bounds of the scenario's (source, target) margins alone."""
 
     name: Literal["group_certified"] = "group_certified"
-    weight: Share = 0.5
-    """The weight of the bound loss once the radius is full; clean cross-entropy has the rest."""
-    beta_start: Share = 1.0
+    weight: float = Field(1.0, ge=0)
+    """The weight of the penalty once the radius is full."""
+    beta_start: Share = 0.0
     """The weight of the CROWN-IBP bound, against that of IBP, when the ramp starts."""
     beta_end: Share = 0.0
     """The weight of the CROWN-IBP bound once the radius is full."""
-
-    needs_scenario: ClassVar[bool] = True
 
 
 MethodSettings = Annotated[

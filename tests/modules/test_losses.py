@@ -147,17 +147,43 @@ def test_smoothadv_trains_on_the_worst_case_under_the_noise_that_it_attacked(toy
     torch.testing.assert_close(module.loss(images, labels), expected)
 
 
+def tilted_loss(logits, labels):
+    """Classes 2 and 3 are targets, with a weight of 5 and a margin of 0.5."""
+    each = cross_entropy(logits - torch.tensor([0, 0, 0.5, 0.5]), labels, reduction="none")
+    return (each * torch.tensor([1, 1, 5, 5])[labels]).mean()
+
+
 def test_group_certified_bounds_only_the_threatened_pairs(toy):
-    network, (images, labels) = linear(), toy.tensors(8)
-    clean, worst = (worst_margins(network, images, labels, eps) for eps in (0, 0.1))
-    mixed = torch.where(toy.game.pairs[labels], worst, clean)
-    expected = 0.75 * cross_entropy(-clean, labels) + 0.25 * cross_entropy(-mixed, labels)
-    loss = toy.module("group_certified", network, threat=BALL, weight=0.25).loss(images, labels)
-    torch.testing.assert_close(loss, expected)
+    network, (images, labels) = linear(), toy.tensors(6)
+    worst = worst_margins(network, images, labels, 0.1)
+    rows = [(0, [2, 3]), (1, [3]), (4, [2, 3]), (5, [3])]
+    penalty = sum((-worst[row, targets] - 0.5).exp().sum().log1p() for row, targets in rows) / 4
+    module = toy.module("group_certified", network, threat=BALL, weight=2, target_weight=5, target_margin=0.5)
+    loss = module.batch_loss(FilledBatch(images[:4], labels[:4], images[4:], labels[4:]))
+    torch.testing.assert_close(loss, tilted_loss(network(images[:4]), labels[:4]) + 2 * penalty)
+    torch.testing.assert_close(module.loss(images[2:4], labels[2:4]), tilted_loss(network(images[2:4]), labels[2:4]))
 
 
-def test_group_adversarial_adds_mdtrain_of_attacked_sources_and_keeps_the_filling_out_of_the_clean_loss(toy):
-    module, (images, labels) = toy.module("group_adversarial", linear(), weight=2), toy.tensors(8)
+def test_group_adversarial_penalises_the_chance_of_a_target_and_nudges_the_rest(toy):
+    options = {"weight": 2, "target_weight": 5, "target_margin": 0.5, "nudge": 0.3}
+    module, (images, labels) = toy.module("group_adversarial", linear(), **options), toy.tensors(6)
+    seen = watched(module.network)
+    loss = module.batch_loss(FilledBatch(images[:4], labels[:4], images[4:], labels[4:]))
+    (nudged, attacked), sources = seen[-1].split(4), [0, 1, 4, 5]
+    assert (nudged - images[:4]).abs().max().item() == pytest.approx(0.03, abs=1e-6)
+    assert (attacked - images[sources]).abs().max().item() == pytest.approx(0.1, abs=1e-6)
+
+    def harmless(points):
+        chances = (module(points) - torch.tensor([0, 0, 0.5, 0.5])).softmax(dim=1)
+        return (chances * ~toy.game.pairs[labels[sources]]).sum(dim=1)
+
+    assert (harmless(attacked) < harmless(images[sources])).all()
+    torch.testing.assert_close(loss, tilted_loss(module(nudged), labels[:4]) - 2 * harmless(attacked).log().mean())
+
+
+def test_the_papers_defence_adds_mdtrain_of_attacked_sources_and_keeps_the_filling_out_of_the_clean_loss(toy):
+    paper = {"penalty": "mdtrain", "nudge": 0, "target_weight": 1, "target_margin": 0}
+    module, (images, labels) = toy.module("group_adversarial", linear(), weight=2, **paper), toy.tensors(8)
     seen = watched(module.network)
     loss = module.batch_loss(FilledBatch(images[:4], labels[:4], images[4:6], labels[4:6]))
     attacked, sources = seen[-1][4:], [0, 1, 4, 5]
