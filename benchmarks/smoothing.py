@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from benchmarks.harness import argument_parser, print_table, race, timed
 from robustlit.certify.certificate import ABSTAIN
 from robustlit.certify.smoothing import SmoothedClassifier
 from robustlit.certify.smoothing.fixed import FixedTest
+from robustlit.certify.smoothing.runner import resolve_precision
 from robustlit.certify.smoothing.sequential import SequentialTest
 from robustlit.certify.smoothing.tally import Array, Decision
 from robustlit.certify.smoothing.voting import Ballot
@@ -88,7 +90,7 @@ def savings(name: str, network: nn.Module, batch: Batch, sigma: float) -> list[l
 
 def whole_certificates(network: nn.Module, batch: Batch, sigma: float) -> None:
     rows = []
-    for stop_early, count in ((False, 5), (True, IMAGES)):
+    for stop_early, count in ((False, 3), (True, IMAGES)):
         smoothed = SmoothedClassifier(network, sigma=sigma, stop_early=stop_early)
         _, seconds = timed(partial(smoothed.certify, batch.images[:count], Threat(norm="l2", eps=sigma)))
         rows.append([str(stop_early).lower(), count, round(smoothed.draws / count), seconds / count])
@@ -129,28 +131,28 @@ def plain_loop(network: nn.Module, image: Tensor, *, sigma: float, draws: int, b
     return votes
 
 
-def time_a_draw(draws: int = 512) -> None:
+def time_a_draw(draws: int = 1024) -> None:
     network = build_network(ModelSettings(name="resnet110"), shape=(3, 32, 32), classes=10).eval()
     image = torch.rand(1, 3, 32, 32)
     contestants = {
         f"plain float32 loop, batches of {size}": partial(
             plain_loop, network, image, sigma=0.25, draws=draws, batch_size=size
         )
-        for size in (64, 256)
+        for size in (32, 1024)
     }
     plain = list(contestants)
-    for precision in ("float32", "half"):
+    for precision in sorted({"float32", resolve_precision("half", image.device)}):
         smoothed = SmoothedClassifier(network, sigma=0.25, n=draws, stop_early=False, precision=precision)
-        contestants[f"robustlit, precision={precision} (ran in {smoothed.precision})"] = partial(smoothed, image)
-    seconds = race(contestants)
-    best_plain = min(seconds[name] for name in plain)
-    rows = [[name, 1000 * time / draws, f"{best_plain / time:.2f}x"] for name, time in seconds.items()]
-    print_table("Time a draw, ResNet-110", ["Loop", "ms a draw", "Against the faster plain loop"], rows)
+        contestants[f"robustlit, {precision}"] = partial(smoothed, image)
+    seconds = race(contestants, warm_up=False)
+    rows = [
+        [name, 1000 * time / draws, *(f"{seconds[other] / time:.2f}x" for other in plain)]
+        for name, time in seconds.items()
+    ]
+    print_table("Time a draw, ResNet-110", ["Loop", "ms a draw", *(f"Against the {name}" for name in plain)], rows)
 
 
-def main() -> None:
-    photos = argument_parser(__doc__).parse_args().data / "cifar10-jpeg-sample.zip"
-    digits = train(DataSettings(name="digits"), 0.5, epochs=10)
+def draws_saved(digits: tuple[nn.Module, Batch], photos: Path) -> None:
     rows = savings("digits", *digits, 0.5)
     if photos.is_file():
         rows += savings("CIFAR-10 sample", *train(DataSettings(path=str(photos)), 0.25, epochs=8), 0.25)
@@ -159,9 +161,19 @@ def main() -> None:
         ["Data", "sigma", "Radii", "Certified % at fixed n", "Draws", "Fewer", "Most points lost", "Clean points lost"],
         rows,
     )
-    whole_certificates(*digits, 0.5)
-    failure_rates()
-    time_a_draw()
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("--only", choices=["draws", "time"])
+    arguments = parser.parse_args()
+    digits = train(DataSettings(name="digits"), 0.5, epochs=10)
+    if arguments.only != "time":
+        draws_saved(digits, arguments.data / "cifar10-jpeg-sample.zip")
+        failure_rates()
+    if arguments.only != "draws":
+        whole_certificates(*digits, 0.5)
+        time_a_draw()
 
 
 if __name__ == "__main__":

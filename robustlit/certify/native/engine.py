@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from robustlit.certify.engine import BoundEngine, Bounds, Interval, Pairs, UnsupportedNetwork
 from robustlit.certify.exactness import as_deployed, probe_images, same_logits
+from robustlit.certify.heap import keep_freed_memory
 from robustlit.certify.native.alpha import alpha_crown
 from robustlit.certify.native.backward import Backward, Relaxation
 from robustlit.certify.native.crown import bound_margins, ibp_stop, relax, rows_at_once
@@ -33,8 +34,7 @@ class NativeEngine(BoundEngine):
     def __init__(self, network: nn.Module, shape: Sequence[int], *, training: bool, compile: bool = False) -> None:
         super().__init__(network)
         self._fuser = Fuser(enabled=compile)
-        # Once glibc has freed one large block, it keeps smaller ones for reuse instead of faulting them in anew.
-        torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
+        keep_freed_memory()
         with as_deployed(network), keeping_random_state(device_of(network)):
             first, second = (probe_images(network, shape, seed=seed) for seed in (0, 1))
             graph, logits = record(network, first, training=training)

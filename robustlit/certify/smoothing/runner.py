@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from robustlit.certify.heap import keep_freed_memory
 from robustlit.errors import InputError
 from robustlit.seeding import generator_for
 from robustlit.settings.certify import Precision
@@ -32,6 +33,7 @@ class Runner:
 
     def __init__(self, network: nn.Module, images: Tensor, precision: str) -> None:
         self.network, self.dtype = network, getattr(torch, precision)
+        keep_freed_memory()
         probe = torch.randn(4, *images.shape[1:], generator=generator_for("probe")).to(images) / 2 + 0.5
         expected = network(probe.clone())
         if not isinstance(expected, Tensor) or expected.ndim != 2 or expected.shape[1] < 2:
