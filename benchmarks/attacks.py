@@ -105,7 +105,9 @@ def certify_then_attack(network: nn.Module, batch: Batch, threat: Threat) -> Ten
 
 def autoattack(network: nn.Module, batch: Batch, threat: Threat) -> Tensor:
     logging.getLogger("auto-attack").setLevel(logging.ERROR)
-    adversary = AutoAttack(network, norm="Linf" if threat.norm == "linf" else "L2", eps=threat.eps, seed=0, device="cpu")
+    adversary = AutoAttack(
+        network, norm="Linf" if threat.norm == "linf" else "L2", eps=threat.eps, seed=0, device="cpu"
+    )
     return adversary.run_standard_evaluation(batch.images, batch.labels, batch_size=len(batch.labels))[0]
 
 
