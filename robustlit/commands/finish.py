@@ -8,7 +8,7 @@ from robustlit.errors import InputError
 from robustlit.evaluation.evaluator import Evaluator
 from robustlit.evaluation.report import ModelDetails, Report, Verdict
 from robustlit.evaluation.store import forget_progress
-from robustlit.models import LoadedModel
+from robustlit.models import LoadedModel, weights_digest
 from robustlit.reporting import Scope, check_claims, failed_claims, judge_claims, print_report, write_report
 from robustlit.reporting.store import PAGE_FILE
 from robustlit.settings.claims import Claim
@@ -41,7 +41,13 @@ def refuse_untested(report: Report, claims: Sequence[Claim]) -> None:
 
 
 def details_of(loaded: LoadedModel) -> ModelDetails:
-    return ModelDetails(source=loaded.source, sha256=loaded.sha256, method=loaded.card.method, step=loaded.step)
+    return ModelDetails(
+        source=loaded.source,
+        sha256=loaded.sha256,
+        weights=weights_digest(loaded.network),
+        method=loaded.card.method,
+        step=loaded.step,
+    )
 
 
 def concluded(

@@ -60,15 +60,19 @@ def is_imagenet(suite: Suite) -> bool:
 
 def from_report(report: Report, suite: Suite, *, name: str) -> NamedBaseline:
     """The report must be of the same corruptions of the same images, though it may be of another sample."""
-    errors: dict[str, dict[int, float]] = defaultdict(dict)
+    tables: list[dict[str, dict[int, float]]] = [defaultdict(dict) for _ in range(3)]
     for named in suite.corrupted:
         assert named.corruption
         if named.name not in report.sets:
             raise InputError(f"corruptions.baseline: {name} has no results for {named.name}")
         if report.sets[named.name].digest != named.digest:
             raise InputError(f"corruptions.baseline: {name} was measured on other images than this {named.name}")
-        errors[named.corruption.name][named.corruption.severity] = 1 - report.metrics[f"{named.name}/accuracy"].value
+        accuracy = report.metrics[f"{named.name}/accuracy"]
+        low, high = accuracy.interval or (accuracy.value, accuracy.value)
+        for table, share in zip(tables, (accuracy.value, high, low), strict=True):
+            table[named.corruption.name][named.corruption.severity] = 1 - share
     # The clean error of the images that the corrupted ones came from, which under smoothing are a sample.
     first = suite.corrupted[0].name
     clean_accuracy = report.metrics[f"{first}/accuracy"].value + report.metrics[f"{first}/drop"].value
-    return NamedBaseline(name, Baseline(errors, 1 - clean_accuracy))
+    errors, *ends = (Baseline(table, 1 - clean_accuracy) for table in tables)
+    return NamedBaseline(name, errors, tuple(ends))

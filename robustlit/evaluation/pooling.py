@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from math import hypot
 from statistics import fmean
 from typing import NamedTuple
 
@@ -12,13 +13,15 @@ from robustlit.evaluation.figures import Flags, confused_pairs, counterpart, mea
 from robustlit.evaluation.plan import Plan
 from robustlit.evaluation.report import CorruptionDetails, Figure, SetDetails
 from robustlit.evaluation.results import Answers, Measures, SetResults
-from robustlit.evaluation.suite import Suite, short_hash
+from robustlit.evaluation.suite import Corruption, Suite, short_hash
 from robustlit.metrics import Baseline, MeanCorruptionError, bounded_mean
 
 
 class NamedBaseline(NamedTuple):
     name: str
     errors: Baseline
+    ends: tuple[Baseline, ...] = ()
+    """The lowest and the highest errors of its intervals. Published errors are constants, and have none."""
 
 
 class Pooled(NamedTuple):
@@ -72,10 +75,8 @@ def pool(
     if aligned:
         wrong = [~found["accuracy"] for found in flags]
         pooled["mean_error"] = _weighted(wrong, weights, pooled["mean_error"].value)
-        if errors and "mce" in pooled:
-            asked = {name: [c.severity for c in averaged.values() if c.name == name] for name in levels}
-            theirs = np.array([errors.error(c.name, asked[c.name]) for c in averaged.values()])
-            pooled["mce"] = _weighted(wrong, weights / theirs, pooled["mce"].value)
+        if baseline and "mce" in pooled:
+            pooled["mce"] = _mce(wrong, weights, list(averaged.values()), baseline, pooled["mce"].value)
     return Pooled(pooled, corruptions, _details(suite, [results[name] for name in averaged], plan))
 
 
@@ -97,6 +98,24 @@ def _weighted(flags: Sequence[Flags], weights: np.ndarray, value: float) -> Figu
     """The interval counts each image once, with its mean over the sets."""
     _, n, (low, high) = bounded_mean(torch.from_numpy(weights @ np.stack(flags)), most=weights.sum())
     return Figure(value=value, n=n, interval=(min(low, value), max(high, value)))
+
+
+def _mce(
+    wrong: Sequence[Flags], weights: np.ndarray, kinds: Sequence[Corruption], baseline: NamedBaseline, value: float
+) -> Figure:
+    """A measured baseline is uncertain too. Its part adds as if independent, which is wide where both fail alike."""
+
+    def scaled(errors: Baseline) -> np.ndarray:
+        severities = [[other.severity for other in kinds if other.name == kind.name] for kind in kinds]
+        return weights / [errors.error(kind.name, own) for kind, own in zip(kinds, severities, strict=True)]
+
+    figure = _weighted(wrong, scaled(baseline.errors), value)
+    if not (baseline.ends and figure.interval):
+        return figure
+    most, least = (scaled(end) @ np.mean(wrong, axis=1) for end in baseline.ends)
+    low, high = figure.interval
+    interval = max(value - hypot(value - low, value - least), 0), value + hypot(high - value, most - value)
+    return Figure(value=value, n=figure.n, interval=interval)
 
 
 def _details(suite: Suite, results: Sequence[SetResults], plan: Plan) -> SetDetails:

@@ -87,6 +87,8 @@ class ModelDetails(Schema):
     """What the user named."""
     sha256: str
     """Of the checkpoint file, or of the weights where there is no file."""
+    weights: str | None = None
+    """The hash of the network's tensors as it ran, which a normalisation or a choice among weights changes."""
     method: str | None = None
     """The training method, where known."""
     engine: str | None = None

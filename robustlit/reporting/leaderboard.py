@@ -74,8 +74,8 @@ def leaderboards(runs: Mapping[str, Report]) -> list[Table]:
 
 
 def _classifier(report: Report) -> object:
-    """Smoothing makes another classifier out of the same weights."""
-    return report.model.sha256, report.certifier.sigma if report.certifier else None
+    """Smoothing, or another normalisation, makes another classifier out of the same file."""
+    return report.model.sha256, report.model.weights, report.certifier.sigma if report.certifier else None
 
 
 def _question(report: Report, claim: Claim) -> object:

@@ -46,6 +46,12 @@ def test_mce_follows_its_formula_and_needs_a_baseline(digits, tmp_path):
     assert report.metrics["corruptions/fog/3/accuracy"].value == pytest.approx(1 - ours[NAMES.index("fog"), 2])
     assert report.metrics["corruptions/mce"].value == pytest.approx((ours.sum(axis=1) / theirs.sum(axis=1)).mean())
 
+    # Against itself a model scores 1, and two samples would differ by more than the spread of either.
+    itself = robustlit.evaluate(poor, data, corruptions={"source": "generated", "baseline": tmp_path}).metrics
+    mce, error = itself["corruptions/mce"], itself["corruptions/mean_error"]
+    assert mce.value == pytest.approx(1)
+    assert np.ptp(mce.interval) > 1.3 * np.ptp(error.interval) / error.value
+
     with pytest.raises(InputError, match="other images"):
         robustlit.evaluate(good, (1 - data[0], data[1]), corruptions={"source": "generated", "baseline": tmp_path})
 
