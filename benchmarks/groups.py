@@ -84,8 +84,8 @@ class Case:
 
 
 CASES = (
-    Case("badges", "exam", 0.2, 0.1),
-    Case("faces", "bank", 24 / 255, 8 / 255),
+    Case("badges", "exam", 0.2, 0.15),
+    Case("faces", "bank", 24 / 255, 12 / 255),
     Case("signs", "traffic_signs", 8 / 255, 8 / 255),
 )
 
@@ -124,13 +124,8 @@ def _trained(folder: Path, source: str, case: Case | None, method: Method, eps: 
     return Trained(network.eval(), passes.gradient)
 
 
-def pgd_training() -> Method:
-    """With the ramp of the group methods, which did better on validation images than its own default."""
-    return Adversarial(steps=TRAINING_ATTACK_STEPS, ramp=GroupAdversarial().ramp)
-
-
-def group_training(weight: float) -> Method:
-    return GroupAdversarial(steps=TRAINING_ATTACK_STEPS, weight=weight)
+PGD_TRAINING = Adversarial(steps=TRAINING_ATTACK_STEPS, ramp=GroupAdversarial().ramp)
+"""With the shorter ramp of the group methods."""
 
 
 class Score(NamedTuple):
@@ -189,7 +184,7 @@ def goals(case: Case) -> Iterator[Sequence[object]]:
     }
     wins, costs, sizes = dict.fromkeys(searches, 0), dict.fromkeys(searches, 0), []
     for seed in SEEDS:
-        network, game = trained(case, pgd_training(), case.eps, seed).network, case.game(seed)
+        network, game = trained(case, PGD_TRAINING, case.eps, seed).network, case.game(seed)
         batch = case.attackers("test", game, seed)
         targets = game.pairs[batch.labels]
         sizes += targets.sum(dim=1).tolist()
@@ -209,7 +204,7 @@ def teams(case: Case) -> Iterator[Sequence[object]]:
     threat, trials = Threat(eps=case.eps), 2000
     attempts: dict[tuple[bool, str], list[Tensor]] = {(skip, name): [] for skip in (False, True) for name in STRATEGIES}
     for seed in SEEDS:
-        network, game = trained(case, pgd_training(), case.eps, seed).network, replace(case.game(seed), need=3)
+        network, game = trained(case, PGD_TRAINING, case.eps, seed).network, replace(case.game(seed), need=3)
         known, batch = (case.attackers(split, game, seed) for split in ("validation", "test"))
         prior = success_prior(attacked(network, known, game, threat, seed, suite="pgd"), known.labels)
         reachable = attacked(network, batch, game, threat, seed, suite="pgd")
@@ -226,31 +221,60 @@ def teams(case: Case) -> Iterator[Sequence[object]]:
         yield case.title(case.eps), winnable, "yes" if skip else "no", *means, min(means) / means[0]
 
 
-def choose_weight(case: Case) -> tuple[float, list[Sequence[object]]]:
+class Contest(NamedTuple):
+    baseline: Method
+    defence: Method
+    radius: Callable[[Case], float]
+    on_validation: Finder
+    on_test: Finder
+
+
+CONTESTS = {
+    "adversarial": Contest(
+        PGD_TRAINING,
+        GroupAdversarial(steps=TRAINING_ATTACK_STEPS),
+        lambda case: case.eps,
+        partial(attacked, suite="pgd"),
+        partial(attacked, suite="strong"),
+    ),
+    "certified": Contest(CrownIbp(), GroupCertified(), lambda case: case.certified_eps, unproved, unproved),
+}
+
+
+def choose_weight(case: Case, contest: Contest) -> tuple[Method, list[Sequence[object]]]:
     """On the first seed's validation images: the fewest wins at no loss of either accuracy, else the least loss."""
-    judge = partial(score, case, eps=case.eps, seed=SEEDS[0], split="validation", find=partial(attacked, suite="pgd"))
-    baseline = judge(pgd_training())
-    curve = {weight: judge(group_training(weight)) for weight in WEIGHTS}
+    eps = contest.radius(case)
+    judge = partial(score, case, eps=eps, seed=SEEDS[0], split="validation", find=contest.on_validation)
+    methods = {weight: contest.defence.model_copy(update={"weight": weight}) for weight in WEIGHTS}
+    baseline, curve = judge(contest.baseline), {weight: judge(method) for weight, method in methods.items()}
 
     def cost(weight: float) -> tuple[float, float]:
         own = curve[weight]
         return max(baseline.accuracy - own.accuracy, baseline.target_accuracy - own.target_accuracy, 0), own.lone_wins
 
     chosen = min(WEIGHTS, key=cost)
-    named = {f"weight {weight:g}{' (chosen)' * (weight == chosen)}": curve[weight] for weight in WEIGHTS}
-    scores = {"PGD training": baseline} | named
-    return chosen, [(case.title(case.eps), name, *(percent([share]) for share in own)) for name, own in scores.items()]
+    scores = {contest.baseline.name: baseline}
+    scores |= {f"weight {weight:g}{' (chosen)' * (weight == chosen)}": curve[weight] for weight in WEIGHTS}
+    return methods[chosen], [(case.title(eps), name, *(percent([x]) for x in own)) for name, own in scores.items()]
 
 
-def compare(case: Case, methods: Iterable[Method], eps: float, find: Finder) -> Iterator[Sequence[object]]:
-    for method in methods:
-        scores = [score(case, method, eps, seed, "test", find) for seed in SEEDS]
-        passes = statistics.mean(trained(case, method, eps, seed).passes for seed in SEEDS)
-        yield case.title(eps), method.name, *map(percent, zip(*scores, strict=True)), f"{passes / 1000:.0f}"
+def defences(cases: Sequence[Case], kind: str) -> None:
+    contest, curves, results = CONTESTS[kind], [], []
+    for case in cases:
+        eps, (defence, curve) = contest.radius(case), choose_weight(case, contest)
+        curves += curve
+        budget = trained(case, contest.baseline, eps, SEEDS[0]).passes
+        for method in (contest.baseline, defence):
+            scores = [score(case, method, eps, seed, "test", contest.on_test) for seed in SEEDS]
+            passes = trained(case, method, eps, SEEDS[0]).passes / budget
+            results.append((case.title(eps), method.name, *map(percent, zip(*scores, strict=True)), f"{passes:.2f}"))
+    header = ("Case", "Method", "Accuracy", "Target accuracy", "Wins", "Lone wins")
+    print_table(f"Group {kind} training: the trade-off on validation images", header, curves)
+    print_table(f"Group {kind} training: test images", (*header, "Training passes"), results)
 
 
 def main() -> None:
-    parts = ("defence", "certified", "goals", "teams")
+    parts = (*CONTESTS, "goals", "teams")
     parser = argument_parser(__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--sets", nargs="+", choices=["badges", "faces", "signs"], default=["badges", "faces", "signs"])
@@ -258,16 +282,9 @@ def main() -> None:
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning")
     cases = [replace(case, folder=arguments.data) for case in CASES if case.source in arguments.sets]
-    figures = ("Case", "Method", "Accuracy", "Target accuracy", "Wins", "Lone wins")
-    if "defence" in arguments.parts:
-        choices = {case: choose_weight(case) for case in cases}
-        print_table("The trade-off, on validation images", figures, chain(*(rows for _, rows in choices.values())))
-        strong = partial(attacked, suite="strong")
-        rows = (compare(case, [pgd_training(), group_training(choices[case][0])], case.eps, strong) for case in cases)
-        print_table("The defence, judged by `strong`", (*figures, "Thousand passes"), chain.from_iterable(rows))
-    if "certified" in arguments.parts:
-        rows = (compare(case, [CrownIbp(), GroupCertified()], case.certified_eps, unproved) for case in cases)
-        print_table("Certified training: wins not ruled out", (*figures, "Thousand passes"), chain.from_iterable(rows))
+    for kind in CONTESTS:
+        if kind in arguments.parts:
+            defences(cases, kind)
     if "goals" in arguments.parts:
         header = ("Case", "Targets", "Search", "Wins", "Of every target's", "Times fewer passes")
         print_table("One search for all targets", header, chain.from_iterable(map(goals, cases)))

@@ -89,6 +89,7 @@ def test_the_reported_brackets_are_those_of_the_linear_programs(linear):
         (linear.images, linear.labels),
         threat=THREAT,
         scenario=scenarios,
+        attack={"suite": "strong", "steps": 30, "queries": 10},
     )
     figures = {key.removeprefix("clean/"): figure.value for key, figure in report.metrics.items()}
     for name, team in teams.items():
