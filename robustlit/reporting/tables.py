@@ -198,7 +198,7 @@ def summary_tables(report: Report) -> list[Table]:
         accuracy_table(report, names),
         four_cell_table(report, names),
         *([four_cell_table(report, names, "confusion_attacked")] if wording.two_radii(report) else []),
-        *(group_table(report, ["clean"], scenario) for scenario in wording.scenarios(report)),
+        *(group_table(report, names, scenario) for scenario in wording.scenarios(report)),
         corruption_table(report),
         perturbation_table(report),
         claim_table(report),

@@ -4,6 +4,7 @@ import io
 import json
 import re
 from html.parser import HTMLParser
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -208,3 +209,11 @@ def test_rounding_never_flatters(key, value, shown):
 def test_exact_figures_are_not_rounded_down_and_intervals_round_outwards():
     assert all(wording.percent(k / 1000, down=True) == f"{k // 10}.{k % 10}%" for k in range(1001))
     assert wording.interval("accuracy", Figure(value=0.5, n=9, interval=(0.4999, 0.5001))) == "49.9 to 50.1"
+
+
+def test_a_report_of_format_1_stays_readable_and_whole(tmp_path):
+    """Written by a real training run. Never regenerate it: add another for a new format."""
+    path = Path(__file__).with_name("format1.json")
+    write_report(read_report(path), tmp_path)
+    assert json.loads((tmp_path / "report.json").read_text()) == json.loads(path.read_text())
+    assert "88.0%" in Page((tmp_path / "report.html").read_text(encoding="utf-8")).text
