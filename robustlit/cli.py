@@ -1,8 +1,10 @@
 """The command line. Torch is imported only once the config has passed its checks."""
 
 import argparse
+import gc
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -33,6 +35,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return INTERRUPTED
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Torch and Lightning make many objects that live for good. Collecting among them is a third of the start."""
+    first = "torch" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if first:
+            gc.freeze()
+        gc.enable()
+
+
 def _train(options: argparse.Namespace) -> int:
     from robustlit.config import Request
 
@@ -42,7 +57,8 @@ def _train(options: argparse.Namespace) -> int:
 
     config.method.check(config.threat)
 
-    from robustlit.commands.train import train
+    with _importing():
+        from robustlit.commands.train import train
 
     return _status(train(config, name=Path(options.recipe).stem))
 
@@ -55,7 +71,8 @@ def _evaluate(options: argparse.Namespace) -> int:
     request = Request.read(file, settings)
     request.check()
 
-    from robustlit.commands.evaluate import evaluate
+    with _importing():
+        from robustlit.commands.evaluate import evaluate
 
     return _status(evaluate(options.model, request))
 
@@ -65,7 +82,8 @@ def _study(options: argparse.Namespace) -> int:
 
     study = Study.read(options.study, options.settings)
 
-    from robustlit.commands.study import run_study
+    with _importing():
+        from robustlit.commands.study import run_study
 
     return max(map(_status, run_study(study)))
 

@@ -45,6 +45,7 @@ def quieten_lightning() -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", category=FutureWarning, module="lightning")
+    warnings.filterwarnings("ignore", message="Total length of `list` across ranks is zero")  # data.validation=0
     if not (ours := logging.getLogger("robustlit")).handlers:
         ours.addHandler(logging.StreamHandler())
         ours.setLevel(logging.INFO)
