@@ -22,6 +22,8 @@ CASCADE: tuple[BoundMethod, ...] = ("ibp", "crown_ibp", "dual", "crown", "alpha_
 
 _PROBES = 3
 """An image is probed again while each probe makes one of its margins fall, up to this many times."""
+_MANY_MARGINS = 20
+"""With more open than this, a backward stage bounds the closest first, and the rest only if that is proved."""
 _REACH = 1.5
 """Better slopes seldom lift a bound that lies further below 0 than this multiple of the least margin seen."""
 
@@ -114,19 +116,31 @@ class Verifier:
             unproved = others & ~ruled_out & asked[:, None]
             return unproved & ~hopeless & (targets | ~(unproved & hopeless).any(dim=1, keepdim=True))
 
+        def bound(margins: Tensor, method: BoundMethod) -> None:
+            which, losers = margins.nonzero(as_tuple=True)
+            lower, proved = self._bound(batch, Pairs(which, batch.prediction[which], losers), threat, method)
+            best[which, losers] = torch.fmax(best[which, losers], lower)
+            ruled_out[which, losers] = proved
+
+        waiting = torch.zeros_like(others)  # margins that the last stage left aside
         for number, method in enumerate(self.stages):
-            if method == "dual" and self.method == "auto":
+            if number == 1:
                 aims = wanted()
                 for _ in range(_PROBES):
                     probe.push(batch.prediction, aims)
                     hopeless = probe.least_against(batch.prediction) <= 0
                     aims = wanted() & (aims & hopeless).any(dim=1, keepdim=True)
-            if method == "alpha_crown" and self.method == "auto":
-                hopeless |= best < -_REACH * probe.least_against(batch.prediction)
-            which, losers = wanted().nonzero(as_tuple=True)
-            lower, proved = self._bound(batch, Pairs(which, batch.prediction[which], losers), threat, method)
-            best[which, losers] = torch.fmax(best[which, losers], lower)
-            ruled_out[which, losers] = proved
+            least = probe.least_against(batch.prediction)
+            if method == "alpha_crown" and number:
+                hopeless |= (best < -_REACH * least) & ~waiting
+            margins = wanted()
+            if number:
+                closest = margins & (least == least.masked_fill(~margins, torch.inf).amin(dim=1, keepdim=True))
+                waiting = margins & ~closest & ~targets & (margins.sum(dim=1, keepdim=True) > _MANY_MARGINS)
+            bound(margins & ~waiting, method)
+            due = waiting & ~(margins & ~waiting & ~ruled_out).any(dim=1, keepdim=True)
+            bound(due, method)
+            waiting &= ~due
             stage[(ruled_out == others).all(dim=1) & (stage < 0)] = number
         return _Proof(ruled_out, stage, probe)
 
@@ -139,7 +153,7 @@ class Verifier:
         pairs = Pairs(rows.repeat_interleave(width), rivals[rows].flatten(), losers.repeat_interleave(width))
         pairs = pairs.select(proof.probe.least(pairs) > 0)
         for method in self.stages[:-1] or self.stages:  # the cascade spares them its last stage
-            if method == "dual" and self.method == "auto":
+            if method == "crown_ibp" and self.method == "auto":
                 for _ in range(_PROBES):
                     pairs = proof.probe.sift(pairs)
             proved = self._bound(batch, pairs, threat, method)[1]

@@ -124,7 +124,7 @@ def test_images_that_a_few_steps_break_are_spared_the_costly_stages(monkeypatch)
 
     monkeypatch.setattr(verifier.engine, "pair_bounds", counted)
     found = verifier.certify(torch.rand(20, *PLANE), Threat(eps=0.1))
-    assert list(+bounded) == ["ibp", "crown_ibp"] and not found.certified.all()
+    assert list(+bounded) == ["ibp"] and not found.certified.all()
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -281,3 +281,22 @@ def test_the_table_of_wong_and_kolters_network(wong_kolter, real_data, method, c
     verifier = Verifier(wong_kolter, (1, 28, 28), method=method)
     found = verifier.certify(images.view(-1, 1, 28, 28) / 255, Threat(eps=0.1, clip=clip))
     assert (2 * (found.prediction != labels) + ~found.certified).bincount(minlength=4).tolist() == counts
+
+
+def test_with_many_classes_the_closest_goes_first_and_nothing_is_lost(monkeypatch):
+    images, threat, bounded = torch.rand(30, 1, 4, 4), Threat(eps=0.012), Counter()
+    layers = [nn.Flatten(), nn.Linear(16, 40), nn.ReLU(), nn.Linear(40, 40), nn.ReLU(), nn.Linear(40, 60)]
+    network = balanced(nn.Sequential(*layers), images)
+    verifier = Verifier(network, (1, 4, 4))
+    pair_bounds = verifier.engine.pair_bounds
+
+    def counted(images, pairs, threat, *, method, goal):
+        bounded[most] += len(pairs.rows) * (method != "ibp")
+        return pair_bounds(images, pairs, threat, method=method, goal=goal)
+
+    monkeypatch.setattr(verifier.engine, "pair_bounds", counted)
+    found = {}
+    for most in (20, 100):
+        monkeypatch.setattr("robustlit.certify.verifier._MANY_MARGINS", most)
+        found[most] = verifier.certify(images, threat).certified
+    assert torch.equal(found[20], found[100]) and found[20].any() and bounded[20] < bounded[100]
