@@ -46,7 +46,8 @@ def evaluate(
     refuse_idle_claims(evaluator)
     settings, folder = evaluator.plan.settings, None
     if out is not None:
-        inputs = [loaded.sha256, *(named.fingerprint for named in evaluator.suite.sets)]
+        attacks = [getattr(own, "__name__", type(own).__name__) for own in evaluator.plan.custom_attacks]
+        inputs = [loaded.sha256, attacks, *(named.fingerprint for named in evaluator.suite.sets)]
         config = settings.model_dump(mode="json")
         folder = claim_folder(Path(out), name="", config=config, inputs=inputs, overwrite=overwrite)
     world = World(device_of(loaded.network) if device is None else torch.device(device))
