@@ -3,12 +3,12 @@
 import logging
 import statistics
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from lightning import Trainer
@@ -33,17 +33,18 @@ from robustlit.settings.model import ModelSettings
 from robustlit.threat import Threat
 
 SEEDS = (0, 1, 2)
-SOURCE_IMAGES = 250
-"""The most that are attacked for a seed; each seed draws its own."""
 TRAINING_ATTACK_STEPS = 5
 SEARCH_STEPS = 50
 WEIGHTS = (1.0, 3.0, 9.0)
+PAPER: dict[str, Any] = {"penalty": "mdtrain", "nudge": 0, "target_weight": 1, "target_margin": 0, "weight": 0.5}
 
 
 class Source(NamedTuple):
     settings: DataSettings
     steps: int
     """Of the optimiser, for every method."""
+    attackers: int = 250
+    """The most source images that are attacked for a seed; each seed draws its own."""
 
 
 def sources(folder: Path) -> dict[str, Source]:
@@ -53,7 +54,7 @@ def sources(folder: Path) -> dict[str, Source]:
     return {
         "badges": Source(DataSettings(name="badges", batch_size=64), 800),
         "faces": Source(faces, 300),
-        "signs": Source(signs, 700),
+        "signs": Source(signs, 600, attackers=120),
     }
 
 
@@ -62,7 +63,7 @@ class Case:
     source: str
     scenario: str
     eps: float
-    certified_eps: float
+    certified_eps: float | None
     folder: Path = Path()
 
     def title(self, eps: float) -> str:
@@ -79,13 +80,14 @@ class Case:
         return replace(game, pairs=game.pairs.roll((10 * seed, 10 * seed), dims=(0, 1)))
 
     def attackers(self, split: str, game: Game, seed: int) -> Batch:
-        images = self.images(split)
-        return images.subset(game.sources[images.labels]).sample(SOURCE_IMAGES, seed=seed).batch(slice(None))
+        images, most = self.images(split), sources(self.folder)[self.source].attackers
+        return images.subset(game.sources[images.labels]).sample(most, seed=seed).batch(slice(None))
 
 
 CASES = (
     Case("badges", "exam", 0.2, 0.15),
-    Case("faces", "bank", 24 / 255, 12 / 255),
+    Case("faces", "bank", 16 / 255, 12 / 255),
+    Case("faces", "bank", 24 / 255, None),
     Case("signs", "traffic_signs", 8 / 255, 8 / 255),
 )
 
@@ -111,7 +113,7 @@ def trained(case: Case, method: Method, eps: float, seed: int) -> Trained:
 
 @cache
 def _trained(folder: Path, source: str, case: Case | None, method: Method, eps: float, seed: int) -> Trained:
-    (settings, steps), train = sources(folder)[source], splits(folder, source)["train"]
+    (settings, steps, _), train = sources(folder)[source], splits(folder, source)["train"]
     std, mean = torch.std_mean(train.sample(2000, seed=0).batch(slice(None)).images, dim=(0, 2, 3))
     torch.manual_seed(seed)
     network = build_network(ModelSettings(), shape=train.shape, classes=len(train.classes), mean=mean, std=std)
@@ -224,9 +226,11 @@ def teams(case: Case) -> Iterator[Sequence[object]]:
 class Contest(NamedTuple):
     baseline: Method
     defence: Method
-    radius: Callable[[Case], float]
+    radius: Callable[[Case], float | None]
     on_validation: Finder
     on_test: Finder
+    variants: Mapping[str, Method] = {}
+    """Further points for the curve."""
 
 
 CONTESTS = {
@@ -236,24 +240,32 @@ CONTESTS = {
         lambda case: case.eps,
         partial(attacked, suite="pgd"),
         partial(attacked, suite="strong"),
+        {"the paper's loss": GroupAdversarial(steps=TRAINING_ATTACK_STEPS, **PAPER)},
     ),
-    "certified": Contest(CrownIbp(), GroupCertified(), lambda case: case.certified_eps, unproved, unproved),
+    "certified": Contest(
+        CrownIbp(),
+        GroupCertified(),
+        lambda case: case.certified_eps,
+        unproved,
+        unproved,
+        {"crown_ibp, half clean": CrownIbp(kappa_end=0.5)},
+    ),
 }
 
 
-def choose_weight(case: Case, contest: Contest) -> tuple[Method, list[Sequence[object]]]:
+def choose_weight(case: Case, contest: Contest, eps: float) -> tuple[Method, list[Sequence[object]]]:
     """On the first seed's validation images: the fewest wins at no loss of either accuracy, else the least loss."""
-    eps = contest.radius(case)
     judge = partial(score, case, eps=eps, seed=SEEDS[0], split="validation", find=contest.on_validation)
     methods = {weight: contest.defence.model_copy(update={"weight": weight}) for weight in WEIGHTS}
     baseline, curve = judge(contest.baseline), {weight: judge(method) for weight, method in methods.items()}
 
-    def cost(weight: float) -> tuple[float, float]:
+    def cost(weight: float) -> tuple[float, ...]:
         own = curve[weight]
-        return max(baseline.accuracy - own.accuracy, baseline.target_accuracy - own.target_accuracy, 0), own.lone_wins
+        lost = max(baseline.accuracy - own.accuracy, baseline.target_accuracy - own.target_accuracy, 0)
+        return lost, own.wins, own.lone_wins
 
     chosen = min(WEIGHTS, key=cost)
-    scores = {contest.baseline.name: baseline}
+    scores = {contest.baseline.name: baseline} | {name: judge(method) for name, method in contest.variants.items()}
     scores |= {f"weight {weight:g}{' (chosen)' * (weight == chosen)}": curve[weight] for weight in WEIGHTS}
     return methods[chosen], [(case.title(eps), name, *(percent([x]) for x in own)) for name, own in scores.items()]
 
@@ -261,16 +273,19 @@ def choose_weight(case: Case, contest: Contest) -> tuple[Method, list[Sequence[o
 def defences(cases: Sequence[Case], kind: str) -> None:
     contest, curves, results = CONTESTS[kind], [], []
     for case in cases:
-        eps, (defence, curve) = contest.radius(case), choose_weight(case, contest)
+        if (eps := contest.radius(case)) is None:
+            continue
+        defence, curve = choose_weight(case, contest, eps)
         curves += curve
-        budget = trained(case, contest.baseline, eps, SEEDS[0]).passes
         for method in (contest.baseline, defence):
             scores = [score(case, method, eps, seed, "test", contest.on_test) for seed in SEEDS]
-            passes = trained(case, method, eps, SEEDS[0]).passes / budget
-            results.append((case.title(eps), method.name, *map(percent, zip(*scores, strict=True)), f"{passes:.2f}"))
+            results.append((case.title(eps), method.name, *map(percent, zip(*scores, strict=True))))
+        if kind == "adversarial":  # the count does not see bounds
+            theirs, ours = (trained(case, method, eps, SEEDS[0]).passes for method in (contest.baseline, defence))
+            print(f"{case.title(eps)}: the defence trains with {ours / theirs:.2f} of the baseline's gradient passes")
     header = ("Case", "Method", "Accuracy", "Target accuracy", "Wins", "Lone wins")
     print_table(f"Group {kind} training: the trade-off on validation images", header, curves)
-    print_table(f"Group {kind} training: test images", (*header, "Training passes"), results)
+    print_table(f"Group {kind} training: test images", header, results)
 
 
 def main() -> None:
