@@ -9,6 +9,7 @@ method:
   kappa_start: 0
   warmup: 0.01
   ramp: 0.25
+  weight: 0.6
   decoys: # MNIST-C neither shuffles tiles nor thickens strokes
     - name: OneOf
       p: 1

@@ -4,5 +4,5 @@ data: {name: mnist}
 model: {name: small_cnn}
 method: {name: gaussian_noise, sigma: 0.5}
 threat: {norm: l2, eps: 0.5}
-trainer: {max_epochs: 5}
+trainer: {max_epochs: 4}
 certify: {n: 10000}

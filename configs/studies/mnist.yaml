@@ -1,7 +1,8 @@
 # robustlit study mnist data.path=mnist.npz shifts.usps.path=usps.npz
-# Smoothing, CROWN-IBP (also with decoys) and the dual relaxation on MNIST, generated MNIST-C and USPS, for a CPU
+# Smoothing, the dual relaxation and CROWN-IBP (also with decoys) on MNIST, generated MNIST-C and USPS, for a CPU
 study:
   recipes: [mnist_smoothing, mnist_dual, mnist_crown_ibp, mnist_crown_ibp_decoys]
   attack_factors: [1, 4/3]
-data: {limit: 1000}
-corruptions: {source: generated, family: mnist_c, sample: 100}
+data: {limit: 500}
+corruptions: {source: generated, family: mnist_c, sample: 40}
+attack: {queries: 100}
