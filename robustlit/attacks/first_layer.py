@@ -10,26 +10,20 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+
+from robustlit.attacks.interception import Interception
 
 _MOST_CHANNELS = 3
 _VALUES_AT_ONCE = 2**20
 """The product is as many times larger than its images as the kernel has taps, so it is made in parts."""
 
 
-class QuickFirstLayer(TorchFunctionMode):
+class QuickFirstLayer(Interception):
     """While active, convolutions of images keep their values and input gradients, and give their weights none."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.used = False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def substitute(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         if func is not torch.conv2d or kwargs or len(args) != 7 or not _suits(*args):
-            return func(*args, **(kwargs or {}))
-        self.used = True
+            return None
         return _Convolution.apply(*args[:6])
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+
+from robustlit.attacks.interception import Interception
 
 _STEP_FUNCTIONS = {
     function
@@ -14,18 +15,10 @@ _STEP_FUNCTIONS = {
 }
 
 
-class StraightThrough(TorchFunctionMode):
+class StraightThrough(Interception):
     """While active, step functions keep their values but have the gradient of the identity."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.used = False
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def substitute(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         if func not in _STEP_FUNCTIONS or not args or not args[0].requires_grad:
-            return result
-        self.used = True
-        return result.detach() + (args[0] - args[0].detach())
+            return None
+        return func(*args, **kwargs).detach() + (args[0] - args[0].detach())

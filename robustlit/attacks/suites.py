@@ -22,7 +22,7 @@ PGD_STEPS, STRONG_STEPS = 30, 100
 PGD_QUERIES, STRONG_QUERIES = 1000, 5000
 
 _UNTARGETED_TRIES = 9
-"""Classes that ``strong`` aims at one by one when any mistake will do, as in AutoAttack. A group gets all."""
+"""Classes that are aimed at one by one, as in AutoAttack. In ``strong``, a group gets all."""
 
 # Shares of the gap that earlier searches must have closed for a pair to earn more effort.
 _HALFWAY, _NEAR, _VERY_NEAR = 0.5, 0.7, 0.85
@@ -81,6 +81,11 @@ def _quick_round(ledger: Ledger, steps: int, restart: int) -> None:
     promising = _any(ledger.progress() >= enough)
     press(losses.cross_entropy, ledger.open & promising & ~group)
     press(losses.mdmul, ledger.open & promising & group)
+    if restart == 0 and not noisy:
+        # The highest logit need not be the nearest class. One step towards each tells, exactly so on a linear model.
+        several = ledger.open.sum(dim=1, keepdim=True) > 1
+        for targets in one_by_one(ledger, ledger.open & several, most=_UNTARGETED_TRIES):
+            descend(ledger, fgsm, losses.md, targets, steps=1)
     # A search for any win settles between targets that are both near, so each may be nearer than it looks.
     near = ledger.progress() >= _NEAR
     near &= _any(ledger.progress() >= _VERY_NEAR) | (near.sum(dim=1, keepdim=True) > 1)

@@ -35,6 +35,23 @@ def test_a_linear_model_is_broken_exactly_where_it_can_be(linear, worst_margin, 
     assert [bool(name) for name in outcome.by] == won.tolist()
 
 
+def test_the_default_suite_finds_a_steep_class_that_starts_far_behind(linear, worst_margin):
+    problem, threat = linear(10, count=200), Threat(eps=0.1)
+    with torch.no_grad():
+        layer = problem.network[1]
+        layer.weight.mul_(torch.logspace(-1, 1, 10)[:, None])
+        layer.bias.copy_(-0.5 * layer.weight.sum(dim=1) - 0.85 * layer.weight.norm(dim=1))
+        layer.bias[0] += 0.7
+        problem.weight, problem.bias = layer.weight.double(), layer.bias.double()
+        problem.batch = problem.batch._replace(labels=problem.network(problem.batch.images).argmax(dim=1))
+    problem.wins = mistakes(problem.batch.labels, 10)
+    won = worst_margin(problem, threat) < 0
+    assert 0 < won.sum() < len(won)
+    outcome = run(problem, threat)
+    assert torch.equal(outcome.won, won)
+    assert "fgsm-md" in outcome.by
+
+
 def test_a_thousand_classes(linear, worst_margin):
     problem, threat = linear(1000), Threat(eps=0.015)
     won = worst_margin(problem, threat) < 0
