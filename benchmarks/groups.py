@@ -203,7 +203,7 @@ def goals(case: Case) -> Iterator[Sequence[object]]:
 
 def teams(case: Case) -> Iterator[Sequence[object]]:
     """Mean attempts on the winnable trials of all seeds, against the networks of PGD training."""
-    threat, trials = Threat(eps=case.eps), 2000
+    threat, trials = Threat(eps=case.eps), 300
     attempts: dict[tuple[bool, str], list[Tensor]] = {(skip, name): [] for skip in (False, True) for name in STRATEGIES}
     for seed in SEEDS:
         network, game = trained(case, PGD_TRAINING, case.eps, seed).network, replace(case.game(seed), need=3)
