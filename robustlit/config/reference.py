@@ -14,8 +14,8 @@ _INTRODUCTION = """# Config reference
 
 <!-- Generated from the schema by `make reference`. -->
 
-A config is a recipe or a YAML file, then `key=value` overrides, of which the last wins. `evaluate` takes what both leave
-out (data, threat, noise and scenario) from the checkpoint. An unknown key or a bad value is refused before any work.
+A config is a recipe or a YAML file, then `key=value` overrides, of which the last wins. `evaluate` takes the data,
+threat, noise and scenario that they leave out from the checkpoint. A bad key or value is refused before any work.
 
 - `model: cnn7` is short for `model: {name: cnn7}`, and likewise for `data` and `method`. Naming another method drops
   the old one's options.
