@@ -85,6 +85,9 @@ def save(report: Report, out: Path) -> None:
 
 
 def publish(report: Report, out: Path) -> None:
-    print_report(report)  # first, so that a full disk does not cost the figures
-    save(report, out)
+    """Neither a full disk nor a closed terminal costs the figures."""
+    try:
+        print_report(report)
+    finally:
+        save(report, out)
     print(f"\nReport: {out / PAGE_FILE}")

@@ -29,7 +29,10 @@ def choose(name: str | None, suite: Suite) -> NamedBaseline | Unmeasured | None:
         return None
     if name is None or name == "alexnet":
         if suite.family == "imagenet_c" and is_imagenet(suite):
-            return NamedBaseline("alexnet", ALEXNET)
+            if (maker := suite.corrupted[0].maker) is None or maker.elastic == "published":
+                return NamedBaseline("alexnet", ALEXNET)
+            if name:
+                raise InputError("corruptions.baseline: AlexNet's errors hold for corruptions.elastic=published only")
         if name is None:
             return None
         raise InputError(

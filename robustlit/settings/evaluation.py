@@ -24,8 +24,8 @@ class CorruptionSettings(Schema):
     """`none`, `generated`, or the folder or name of a published set."""
     family: Literal["imagenet_c", "mnist_c"] = "imagenet_c"
     """What to generate: ImageNet-C's 15 corruptions at 5 severities, or MNIST-C's 15."""
-    elastic: Literal["imagecorruptions", "published"] = "imagecorruptions"
-    """Which elastic transform to generate: that of the `imagecorruptions` package, or that of the published sets."""
+    elastic: Literal["published", "imagecorruptions"] = "published"
+    """Which elastic transform to generate: ImageNet-C's, or the harsher one of the `imagecorruptions` package."""
     baseline: Location | None = None
     """What mCE is relative to: `alexnet` (the default on ImageNet), `none`, a report or a checkpoint.
     In training, `standard` trains the same network the standard way for it."""

@@ -5,7 +5,7 @@ from torch import nn
 
 import robustlit
 from robustlit.corruptions import FAMILIES, corrupt
-from robustlit.data import as_image_set
+from robustlit.data import as_image_set, from_arrays
 from robustlit.errors import InputError
 
 NAMES = list(FAMILIES["imagenet_c"])
@@ -60,6 +60,20 @@ def test_mce_follows_its_formula_and_needs_a_baseline(digits, tmp_path):
 def test_a_baseline_that_does_not_apply_is_refused(linear, baseline, message):
     with pytest.raises(InputError, match=message):
         linear.evaluate(corruptions={"source": "generated", "baseline": baseline})
+
+
+def test_alexnet_is_the_baseline_only_for_the_transform_that_it_was_measured_on():
+    network = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 1000))
+    data, classes = (torch.rand(2, 3, 32, 32), torch.arange(2)), ["n01440764", *(f"n{i:08}" for i in range(999))]
+
+    def evaluate(**corruptions):
+        images = from_arrays(*data, classes=classes)
+        return robustlit.evaluate(network, images, corruptions={"source": "generated", **corruptions})
+
+    assert evaluate().corruptions.baseline == "alexnet"
+    assert "corruptions/mce" not in evaluate(elastic="imagecorruptions").metrics
+    with pytest.raises(InputError, match="elastic=published"):
+        evaluate(elastic="imagecorruptions", baseline="alexnet")
 
 
 def test_costly_measures_take_a_stated_sample_and_accuracy_takes_all(digits):
