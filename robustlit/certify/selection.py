@@ -20,19 +20,20 @@ def make_engine(
     engine: EngineName = "auto",
     training: bool = False,
     compile: bool = False,
+    prefer_native: bool = False,
 ) -> BoundEngine:
     """An engine for (N, *shape) images. Making it leaves the network as it was.
 
     `auto` prefers auto_LiRPA for training and the native engine for certifying, and takes the other where the first
     cannot bound the network. Raises ``UnsupportedNetwork``, naming the layer, where neither can.
-    ``compile`` fuses the native engine's training kernels, and makes `auto` prefer that engine.
+    ``compile`` fuses the native engine's training kernels, and like ``prefer_native`` makes `auto` try it first.
     """
     if engine not in get_args(EngineName):
         raise InputError(f"unknown bound engine {engine!r}; {nearest(engine, get_args(EngineName))}")
     names: list[str] = [engine]
     if engine == "auto":
         names = ["native", "auto_lirpa"] if installed() else ["native"]
-        if training and not compile and not has_dropout(network):
+        if training and not (compile or prefer_native or has_dropout(network)):
             names.reverse()
     reasons = []
     for name in names:

@@ -51,13 +51,16 @@ class BoundedModule(RobustModule[R]):
     verifier: ClassVar[BoundMethod] = "ibp"
     """The cheapest bound that suits networks trained this way, which validation uses."""
 
+    prefers_native: ClassVar[bool] = False
+
     _engine: BoundEngine | None = None
 
     def engine(self, images: Tensor) -> BoundEngine:
         """Built at first use, when the network is on its device, and left out of checkpoints."""
         if self._engine is None:
             with self.seeded("engine"):  # tracing may draw, which would shift this step's randomness after a resume
-                engine = make_engine(self.network, images.shape[1:], training=True, **self.bounds.model_dump())
+                options = self.bounds.model_dump() | {"prefer_native": self.prefers_native}
+                engine = make_engine(self.network, images.shape[1:], training=True, **options)
             self._engine, self.engine_name = engine, engine.name
             rank_zero_only(log.info)(f"{self.method.name} computes bounds with the {engine.name} engine")
         return self._engine

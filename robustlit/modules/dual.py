@@ -11,6 +11,7 @@ class DualModule(BoundedModule[Dual]):
 
     settings = Dual
     verifier = "dual"
+    prefers_native = True  # auto_LiRPA takes minutes and gigabytes where the native engine takes seconds
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         return margin_loss(self.propagate(images).margins(labels, method="dual"), labels)
