@@ -59,7 +59,8 @@ class BoundedModule(RobustModule[R]):
         """Built at first use, when the network is on its device, and left out of checkpoints."""
         if self._engine is None:
             with self.seeded("engine"):  # tracing may draw, which would shift this step's randomness after a resume
-                options = self.bounds.model_dump() | {"prefer_native": self.prefers_native}
+                options = self.bounds.model_dump()
+                options["prefer_native"] = self.prefers_native
                 engine = make_engine(self.network, images.shape[1:], training=True, **options)
             self._engine, self.engine_name = engine, engine.name
             rank_zero_only(log.info)(f"{self.method.name} computes bounds with the {engine.name} engine")
