@@ -14,6 +14,8 @@ from robustlit.metrics import ALEXNET, Baseline
 from robustlit.models import load_model
 
 FIRST_WNID = "n01440764"
+FEWEST_CLASSES = 100
+"""A set with fewer, such as Imagenette, is a task of its own and no sample of ImageNet."""
 
 
 class Unmeasured(NamedTuple):
@@ -26,6 +28,8 @@ class Unmeasured(NamedTuple):
 def choose(name: str | None, suite: Suite) -> NamedBaseline | Unmeasured | None:
     """What ``corruptions.baseline`` names. For ``standard``, training supplies the network later."""
     if not suite.corrupted or name in ("none", "standard"):
+        return None
+    if name is None and suite.corrupted[0].maker and suite.covered < FEWEST_CLASSES:
         return None
     if name is None or name == "alexnet":
         if suite.family == "imagenet_c" and is_imagenet(suite):

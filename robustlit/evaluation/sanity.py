@@ -33,12 +33,11 @@ def softmax(ends_in_one: bool, plan: Plan) -> list[str]:
 
 
 def foreign_baseline(suite: Suite, baseline: NamedBaseline | None) -> list[str]:
-    present = len(suite.clean.images.labels.unique())
-    if baseline is None or baseline.errors is not ALEXNET or present >= MOST_OF_IMAGENET:
+    if baseline is None or baseline.errors is not ALEXNET or suite.covered >= MOST_OF_IMAGENET:
         return []
     return [
-        f"These images cover {present} of ImageNet's 1,000 classes, while the AlexNet errors behind mCE are for all "
-        "of them, so it is not a leaderboard figure. corruptions.baseline can name a model to measure on these images."
+        f"These images cover {suite.covered} of ImageNet's 1,000 classes, while the AlexNet errors behind mCE are for "
+        "all, so it is not a leaderboard figure. corruptions.baseline can name a model to measure on these images."
     ]
 
 

@@ -90,6 +90,8 @@ class Suite:
     sets: list[NamedSet]
     family: str | None = None
     """The family of the corrupted sets, if there are any."""
+    covered: int = 0
+    """How many classes have an image in the whole clean set, before any sample."""
 
     @classmethod
     def of(
@@ -139,7 +141,7 @@ class Suite:
             family = published.family
             for key, images in published.sets.items():
                 sets.append(corrupted(named("", "corruption", images, source.limit), Corruption(*key)))
-        return cls(sets, family)
+        return cls(sets, family, len(clean.labels.unique()))
 
     @property
     def clean(self) -> NamedSet:

@@ -64,13 +64,15 @@ def test_a_baseline_that_does_not_apply_is_refused(linear, baseline, message):
 
 def test_alexnet_is_the_baseline_only_for_the_transform_that_it_was_measured_on():
     network = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 1000))
-    data, classes = (torch.rand(2, 3, 32, 32), torch.arange(2)), ["n01440764", *(f"n{i:08}" for i in range(999))]
+    data, classes = (torch.rand(100, 3, 32, 32), torch.arange(100)), ["n01440764", *(f"n{i:08}" for i in range(999))]
 
-    def evaluate(**corruptions):
-        images = from_arrays(*data, classes=classes)
-        return robustlit.evaluate(network, images, corruptions={"source": "generated", **corruptions})
+    def evaluate(covered=100, **corruptions):
+        images = from_arrays(*data, classes=classes).subset(slice(covered))
+        return robustlit.evaluate(network, images, limit=2, corruptions={"source": "generated", **corruptions})
 
     assert evaluate().corruptions.baseline == "alexnet"
+    assert "corruptions/mce" not in evaluate(covered=10).metrics
+    assert "cover 10 of" in " ".join(evaluate(covered=10, baseline="alexnet").warnings)
     assert "corruptions/mce" not in evaluate(elastic="imagecorruptions").metrics
     with pytest.raises(InputError, match="elastic=published"):
         evaluate(elastic="imagecorruptions", baseline="alexnet")
