@@ -1,9 +1,6 @@
 """Deterministic bounds against auto_LiRPA: a training step of CNN7, and certifying MNIST with the whole command."""
 
 import json
-import os
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from benchmarks.harness import argument_parser, print_table, race, timed
+from benchmarks.harness import argument_parser, command, print_table, race, timed
 from robustlit.certify import BoundEngine, make_engine
 from robustlit.certify.engine import margin_spec, other_classes
 from robustlit.certify.lirpa_bridge import bounded_module, perturbed
@@ -108,23 +105,19 @@ def peer_seconds(network: nn.Module, images: Tensor, method: str, mode: str, bat
     return timed(partial(bound, images))[1] / len(images)
 
 
-def command(data: Path, method: str) -> tuple[dict[str, Any], float]:
+def evaluated(data: Path, method: str) -> tuple[dict[str, Any], float]:
     """The certified accuracy that `robustlit evaluate` reports, and its peak memory in GB."""
     with tempfile.TemporaryDirectory() as out:
         options = ["model.name=small_cnn", f"data.path={data / 'mnist.npz'}", f"threat.eps={CERTIFYING.eps}"]
         options += [f"certify.method={method}", "attack.suite=none", f"out={out}"]
-        line = [sys.executable, "-m", "robustlit", "evaluate", str(data / "wong-kolter-mnist.pth"), *options]
-        with subprocess.Popen(line, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-            _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise SystemExit(f"failed: {' '.join(line)}")
+        _, megabytes = command("evaluate", data / "wong-kolter-mnist.pth", *options)
         metrics = json.loads((Path(out) / "report.json").read_text())["metrics"]
-    return metrics["clean/certified_accuracy"], usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    return metrics["clean/certified_accuracy"], megabytes / 2**10
 
 
 def certifying(data: Path, device: torch.device) -> None:
     # Ours run first: on Linux a child's peak memory starts from what its parent holds.
-    ours = {method: timed(partial(command, data, method)) for method in ("crown", "dual")}
+    ours = {method: timed(partial(evaluated, data, method)) for method in ("crown", "dual")}
     network = small_cnn((1, 28, 28), CLASSES).eval().to(device)
     network.load_state_dict(torch.load(data / "wong-kolter-mnist.pth", map_location=device, weights_only=True))
     with np.load(data / "mnist.npz") as mnist:

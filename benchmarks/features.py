@@ -5,10 +5,7 @@ Each is run once, in a process of its own. The command's time includes starting 
 
 import json
 import multiprocessing
-import os
 import resource
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
@@ -16,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, get_args
 
-from benchmarks.harness import argument_parser, print_table, timed
+from benchmarks.harness import argument_parser, command, print_table, timed
 from robustlit.scenario import builtin_scenarios
 from robustlit.schema import schemas_in, tag_of
 from robustlit.settings.certify import BoundMethod
@@ -68,22 +65,6 @@ def features() -> Iterator[Feature]:
     }.items():
         yield Feature(f"read {reader}", 100, {"threat": None}, "digits", data)
     yield Feature("whole evaluation", 2000, {"certify": {"method": "ibp"}, "attack": {"suite": "fgsm"}}, "digits")
-
-
-def command(*arguments: object, status: int = 0) -> tuple[float, float]:
-    """Seconds and peak MB."""
-
-    def run() -> resource.struct_rusage:
-        words = [sys.executable, "-m", "robustlit", *map(str, arguments)]
-        process = subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
-        errors = process.stderr.read()
-        _, ended, usage = os.wait4(process.pid, 0)
-        if os.waitstatus_to_exitcode(ended) != status:
-            raise RuntimeError(errors)
-        return usage
-
-    usage, seconds = timed(run)
-    return seconds, usage.ru_maxrss / 1024
 
 
 def _work(function: str, *arguments: object) -> tuple[Any, float, float]:

@@ -3,6 +3,8 @@
 import argparse
 import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
@@ -27,6 +29,18 @@ def timed(work: Callable[[], T]) -> tuple[T, float]:
     """The result, and the seconds that it took."""
     start = time.perf_counter()
     return work(), time.perf_counter() - start
+
+
+def command(*arguments: object, status: int = 0) -> tuple[float, float]:
+    """The seconds and the peak MB of a robustlit command, which must end with ``status``."""
+    words = [sys.executable, "-m", "robustlit", *map(str, arguments)]
+    start = time.perf_counter()
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        errors = process.stderr.read()
+        _, ended, usage = os.wait4(process.pid, 0)
+    if os.waitstatus_to_exitcode(ended) != status:
+        raise RuntimeError(errors)
+    return time.perf_counter() - start, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def race(contestants: Mapping[str, Callable[[], object]], *, rounds: int = 3, warm_up: bool = True) -> dict[str, float]:
