@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from math import hypot
 from statistics import fmean
 from typing import NamedTuple
 
@@ -103,19 +102,18 @@ def _weighted(flags: Sequence[Flags], weights: np.ndarray, value: float) -> Figu
 def _mce(
     wrong: Sequence[Flags], weights: np.ndarray, kinds: Sequence[Corruption], baseline: NamedBaseline, value: float
 ) -> Figure:
-    """A measured baseline is uncertain too. Its part adds as if independent, which is wide where both fail alike."""
+    """A measured baseline is uncertain too. The ends allow for the worst case, in which it fails on other images."""
 
     def scaled(errors: Baseline) -> np.ndarray:
         severities = [[other.severity for other in kinds if other.name == kind.name] for kind in kinds]
         return weights / [errors.error(kind.name, own) for kind, own in zip(kinds, severities, strict=True)]
 
     figure = _weighted(wrong, scaled(baseline.errors), value)
-    if not (baseline.ends and figure.interval):
+    if not baseline.ends:
         return figure
-    most, least = (scaled(end) @ np.mean(wrong, axis=1) for end in baseline.ends)
-    low, high = figure.interval
-    interval = max(value - hypot(value - low, value - least), 0), value + hypot(high - value, most - value)
-    return Figure(value=value, n=figure.n, interval=interval)
+    highest, lowest = (_weighted(wrong, scaled(end), value).interval for end in baseline.ends)
+    assert lowest and highest
+    return Figure(value=value, n=figure.n, interval=(lowest[0], highest[1]))
 
 
 def _details(suite: Suite, results: Sequence[SetResults], plan: Plan) -> SetDetails:
