@@ -14,7 +14,7 @@ from robustlit.errors import InputError, RobustlitError, SoundnessError
 if TYPE_CHECKING:
     from robustlit.evaluation.report import Report
 
-FAILED, BAD_INPUT, REFUTED, UNSOUND, INTERRUPTED = 1, 2, 3, 4, 130
+FAILED, BAD_INPUT, CLAIM_FAILED, UNSOUND, INTERRUPTED = 1, 2, 3, 4, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,23 +25,32 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(dashed)}")
     # W&B sweeps write overrides as --key=value.
     options.settings = [*getattr(options, "settings", ()), *dashed]
+    from robustlit.commands.signals import ending_on_signals, say_interrupted
+
     try:
-        return options.run(options)
+        with ending_on_signals():
+            return options.run(options)
     except (RobustlitError, OSError) as error:
         print(f"robustlit: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return UNSOUND if isinstance(error, SoundnessError) else BAD_INPUT if isinstance(error, InputError) else FAILED
     except KeyboardInterrupt:
-        print("robustlit: interrupted; the same command goes on from here", file=sys.stderr)
+        say_interrupted()
         return INTERRUPTED
 
 
 @contextmanager
 def _importing() -> Iterator[None]:
     """Torch and Lightning make many objects that live for good. Collecting among them is a third of the start."""
+    from robustlit.commands.signals import ending_abruptly
+
     first = "torch" not in sys.modules
     gc.disable()
     try:
-        yield
+        with ending_abruptly():
+            yield
+            from robustlit.models.importing import forget_edited_code
+
+            forget_edited_code()  # for a process that runs more than one command
     finally:
         if first:
             gc.freeze()
@@ -89,9 +98,11 @@ def _study(options: argparse.Namespace) -> int:
 
 
 def _status(report: "Report") -> int:
+    """Only the first process tells, since a launcher ends all the others as soon as one fails."""
     from robustlit.reporting import failed_claims
+    from robustlit.reporting.tracking import is_first_process
 
-    return REFUTED if failed_claims(report.claims) else 0
+    return CLAIM_FAILED if failed_claims(report.claims) and is_first_process() else 0
 
 
 def _compare(options: argparse.Namespace) -> int:
@@ -114,7 +125,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="robustlit",
         description="How does an image classifier fail? Every figure is a bracket: proved, and survived attack.",
-        epilog="Exit status: 0 done, 1 failed, 2 bad input, 3 a claim was refuted, 4 an attack broke a certificate.",
+        epilog="Exit status: 0 done, 1 failed, 2 bad input, 3 a claim failed, 4 an attack broke a certificate, "
+        "130 or 143 interrupted.",
     )
     parser.add_argument("--version", action="version", version=version("robustlit"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

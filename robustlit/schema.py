@@ -4,7 +4,7 @@ import re
 import reprlib
 from typing import TYPE_CHECKING, Annotated, Any, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from robustlit.errors import InputError, nearest
 
@@ -23,6 +23,16 @@ class Schema(BaseModel):
         use_attribute_docstrings=True,
         defer_build=True,
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_is_empty(cls, tree: Any) -> Any:
+        """YAML reads a key with nothing after it as null, where a user means no text or no entries."""
+        if not isinstance(tree, dict):
+            return tree
+        fields = cls.model_fields
+        blank = [key for key, value in tree.items() if value is None and key in fields]
+        return tree | {key: fields[key].default for key in blank if fields[key].default in ("", (), {})}
 
     @classmethod
     def parse(cls, tree: Any, *, source: str = "") -> Self:

@@ -1,5 +1,6 @@
 """Evaluating each saved checkpoint while training goes on."""
 
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ from lightning import Callback, LightningModule, Trainer
 from pydantic import TypeAdapter
 
 from robustlit.data import Preprocessing
+from robustlit.errors import InputError
 from robustlit.evaluation.evaluator import Evaluator
 from robustlit.evaluation.options import evaluator_for
 from robustlit.evaluation.report import Snapshot
 from robustlit.evaluation.world import World
-from robustlit.files import write_text
+from robustlit.files import is_foreign, write_text
 from robustlit.models import network_and_card
 
 _HISTORY = TypeAdapter(list[Snapshot])
@@ -38,6 +40,11 @@ class EvaluateCheckpoints(Callback):
         self._pending = False
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not any(map(_saves, trainer.checkpoint_callbacks)):
+            raise InputError(
+                "EvaluateCheckpoints evaluates the checkpoints that the Trainer saves, and this one saves none; "
+                "leave enable_checkpointing on, and give any ModelCheckpoint something to save"
+            )
         if self.evaluator is None:
             network, card = network_and_card(pl_module)
             self.evaluator = evaluator_for(
@@ -63,6 +70,8 @@ class EvaluateCheckpoints(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._catch_up(trainer, pl_module, "*.ckpt")
+        if not self.history:  # an error here would cost the trained weights
+            warnings.warn("EvaluateCheckpoints evaluated nothing, as the Trainer saved no .ckpt file", stacklevel=1)
 
     def _catch_up(self, trainer: Trainer, module: LightningModule, pattern: str) -> None:
         self._pending = False
@@ -98,7 +107,12 @@ class EvaluateCheckpoints(Callback):
         folders = {
             Path(folder) for saver in trainer.checkpoint_callbacks if (folder := getattr(saver, "dirpath", None))
         }
-        return {(path, path.stat().st_mtime_ns) for folder in folders for path in folder.glob(pattern)}
+        paths = (path for folder in folders for path in folder.glob(pattern) if not is_foreign(path))
+        return {(path, path.stat().st_mtime_ns) for path in paths}
+
+
+def _saves(saver: Callback) -> bool:
+    return bool(getattr(saver, "save_top_k", 1) or getattr(saver, "save_last", False))
 
 
 def _read(path: Path) -> tuple[int, dict[str, torch.Tensor]]:

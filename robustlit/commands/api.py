@@ -1,20 +1,22 @@
 """``robustlit.evaluate``."""
 
+from contextlib import nullcontext
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from robustlit.commands.finish import concluded, details_of, refuse_idle_claims, save
-from robustlit.commands.folder import claim_folder
+from robustlit.commands.folder import run_folder
+from robustlit.commands.identity import Run
 from robustlit.data import Preprocessing
 from robustlit.errors import InputError
 from robustlit.evaluation.options import evaluator_for
 from robustlit.evaluation.report import Report
 from robustlit.evaluation.world import World
 from robustlit.models import LoadedModel, network_and_card, weights_digest
+from robustlit.models.importing import forget_edited_code
 from robustlit.modes import device_of
 
 
@@ -41,20 +43,18 @@ def evaluate(
     - ``limit``: the size of a seeded sample to evaluate;
     - ``attacks``: your own attack functions, which join the worst case.
     """
+    forget_edited_code()
     loaded = _as_loaded(network)
     evaluator = evaluator_for(loaded.network, data, card=loaded.card, preprocessing=preprocessing_of(loaded), **options)
     refuse_idle_claims(evaluator)
-    settings, folder = evaluator.plan.settings, None
-    if out is not None:
-        attacks = [getattr(own, "__name__", type(own).__name__) for own in evaluator.plan.custom_attacks]
-        inputs = [loaded.sha256, attacks, *(named.fingerprint for named in evaluator.suite.sets)]
-        config = settings.model_dump(mode="json")
-        folder = claim_folder(Path(out), name="", config=config, inputs=inputs, overwrite=overwrite)
+    settings = evaluator.plan.settings
     world = World(device_of(loaded.network) if device is None else torch.device(device))
-    report = evaluator(loaded.network, model=details_of(loaded), world=world, out=folder)
-    report = concluded(report, loaded, settings, stated=True)
-    if folder:
-        save(report, folder)
+    run = None if out is None else Run.of_evaluation(settings, loaded, evaluator)
+    with run_folder(out, run, overwrite=overwrite) if run else nullcontext() as folder:
+        report = evaluator(loaded.network, model=details_of(loaded), world=world, out=folder)
+        report = concluded(report, loaded, settings, stated=True)
+        if folder:
+            save(report, folder)
     return report
 
 

@@ -3,13 +3,20 @@
 from pathlib import Path
 from typing import Any
 
-from lightning.fabric import Fabric
-
 from robustlit.callbacks.checkpoints import BEST
 from robustlit.commands.api import preprocessing_of
-from robustlit.commands.devices import checked_by_lightning, placement, quieten_lightning
-from robustlit.commands.finish import concluded, details_of, publish, refuse_idle_claims, refuse_untested
-from robustlit.commands.folder import CHECKPOINTS, claim_folder
+from robustlit.commands.devices import fabric_for, launched, quieten_lightning
+from robustlit.commands.finish import (
+    concluded,
+    details_of,
+    finished_report,
+    publish,
+    refuse_idle_claims,
+    refuse_untested,
+)
+from robustlit.commands.folder import run_folder
+from robustlit.commands.identity import Run, changed_setting
+from robustlit.commands.layout import CHECKPOINTS
 from robustlit.config import Config, Request
 from robustlit.data import load_test_set
 from robustlit.errors import InputError
@@ -18,7 +25,6 @@ from robustlit.evaluation.options import fit_to_network, refuse_training_baselin
 from robustlit.evaluation.report import Report, Snapshot
 from robustlit.evaluation.world import World
 from robustlit.models import Card, LoadedModel, load_model, read_card
-from robustlit.reporting.store import REPORT_FILE, read_report
 from robustlit.reporting.tracking import Tracker
 
 # A checkpoint is untrusted: it may say which images to read, but not what to download, import or upload.
@@ -38,37 +44,30 @@ def evaluate(model: str, request: Request, *, reuse: bool = False) -> Report:
     if not (config.data.name or config.data.path):
         raise InputError(f"{model} does not say which images it is for; add data.name or data.path")
     refuse_training_baseline(config)
-    with checked_by_lightning():
-        fabric = Fabric(**placement(config.trainer))
+    fabric = fabric_for(config.trainer)
 
     loaded, evaluator = _prepare(source, config, reused=bool(others))
     refuse_idle_claims(evaluator)
     evaluator.check(loaded.network)
-    fabric.launch()
-    world = World.of_running_job(fabric.device)
-    settings = config.model_dump(mode="json", exclude={"method", "optimizer", "checkpoints"})
-    inputs = [loaded.sha256, others, *(named.fingerprint for named in evaluator.suite.sets)]
-    where: dict[str, Any] = {
-        "name": f"evaluate-{Path(model).stem}",
-        "overwrite": config.overwrite,
-        "keep": Path(source),
-    }
-    out = world.from_leader(lambda: claim_folder(config.out, config=settings, inputs=inputs, **where))
-    if reuse and (out / REPORT_FILE).is_file():
-        refuse_untested(report := read_report(out), config.claims)
-        return report
-
-    with Tracker(config.wandb, out, settings, job="evaluate") as tracker:
-        history = _history(others, loaded, config, evaluator, world, out)
-        report = evaluator(loaded.network, model=details_of(loaded), world=world, out=out)
-        if history:
-            history.append(Snapshot(checkpoint=Path(source).name, step=loaded.step or 0, metrics=report.metrics))
-        history.sort(key=lambda snapshot: snapshot.step)
-        report = concluded(report, loaded, config, stated=True, config=settings, history=history)
-        world.from_leader(lambda: publish(report, out))
-        for snapshot in history:
-            tracker.log_snapshot(snapshot)
-        tracker.log_report(report)
+    run = Run.of_evaluation(config, loaded, evaluator, others=others)
+    settings, name = run.identity.config, f"evaluate-{Path(model).stem}"
+    with (
+        launched(fabric) as world,
+        run_folder(config.out, run, name=name, overwrite=config.overwrite, world=world) as out,
+    ):
+        if reuse and (report := finished_report(out, config.claims)):
+            return report
+        with Tracker(config.wandb, out, settings, job="evaluate") as tracker:
+            history = _history(others, loaded, config, evaluator, world, out)
+            report = evaluator(loaded.network, model=details_of(loaded), world=world, out=out)
+            if history:
+                history.append(Snapshot(checkpoint=Path(source).name, step=loaded.step or 0, metrics=report.metrics))
+            history.sort(key=lambda snapshot: snapshot.step)
+            report = concluded(report, loaded, config, stated=True, config=settings, history=history)
+            world.from_leader(lambda: publish(report, out))
+            for snapshot in history:
+                tracker.log_snapshot(snapshot)
+            tracker.log_report(report)
     refuse_untested(report, config.claims)
     return report
 
@@ -117,9 +116,15 @@ def _history(
     clean = evaluator.suite.clean.images
     for source in sources:
         loaded = load_model(source, config.model, shape=clean.shape, classes=len(clean.classes))
-        if loaded.card != selected.card:
+        if not _of_one_run(loaded.card, selected.card):
             raise InputError(f"{source} is from another run than {selected.source}; evaluate them one by one")
         if (step := loaded.step or 0) != selected.step and step not in history:
             metrics = evaluator(loaded.network, world=world, out=out, brief=True).metrics
             history[step] = Snapshot(checkpoint=Path(source).name, step=step, metrics=metrics)
     return list(history.values())
+
+
+def _of_one_run(card: Card, other: Card) -> bool:
+    """A run may have been resumed on a copy of its files, or by a later release."""
+    facts = [one.model_dump(exclude={"config": True, "model": {"factory"}}) for one in (card, other)]
+    return facts[0] == facts[1] and not changed_setting(card.config, other.config)

@@ -10,7 +10,7 @@ from robustlit.evaluation.report import ModelDetails, Report, Verdict
 from robustlit.evaluation.store import forget_progress
 from robustlit.models import LoadedModel, weights_digest
 from robustlit.reporting import Scope, check_claims, failed_claims, judge_claims, print_report, write_report
-from robustlit.reporting.store import PAGE_FILE
+from robustlit.reporting.store import PAGE_FILE, REPORT_FILE, read_report
 from robustlit.settings.claims import Claim
 from robustlit.settings.evaluation import EvaluationSettings
 
@@ -38,6 +38,14 @@ def refuse_untested(report: Report, claims: Sequence[Claim]) -> None:
     for verdict in [] if failed_claims(report.claims) else judge_claims(report, claims):
         if verdict.status == "untested":
             raise InputError(f"the claim about {verdict.claim['metric']} was not judged: {verdict.reason}")
+
+
+def finished_report(out: Path, claims: Sequence[Claim]) -> Report | None:
+    """The report of a run that has ended. A claimed folder holds none that is out of date."""
+    if not (out / REPORT_FILE).is_file():
+        return None
+    refuse_untested(report := read_report(out), claims)
+    return report
 
 
 def details_of(loaded: LoadedModel) -> ModelDetails:

@@ -1,92 +1,123 @@
-"""A run's folder, which the same command resumes and no other command overwrites unasked."""
+"""A run's folder: one run at a time has it, the same command resumes it, and no other overwrites it unasked."""
 
-import json
 import re
-import shutil
-from hashlib import sha256
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from io import StringIO
-from itertools import count
+from itertools import chain, count
+from os import PathLike
 from pathlib import Path
-from typing import Any
 
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
 from ruamel.yaml import YAML
 
+from robustlit.commands import released
+from robustlit.commands.identity import Identity, Run
+from robustlit.commands.layout import CONFIG, IDENTITY, LOCK, fixed_files, is_from_training
 from robustlit.errors import InputError
-from robustlit.files import write_text
-
-CHECKPOINTS, BASELINE, HISTORY = "checkpoints", "baseline", "history.json"
-_IDENTITY = ".run"
-_REPORT = ("report.json", "report.html", "report.pictures.json")
-_OURS = (
-    *_REPORT,
-    "config.yaml",
-    HISTORY,
-    CHECKPOINTS,
-    BASELINE,
-    "results",
-    "examples",
-    "broken_certificate.npz",
-    ".progress",
-)
-# These change how a run is carried out or mirrored, and none of its results.
-_INCIDENTAL = {"out", "overwrite", "wandb", "enable_progress_bar", "workers", "cache_mb", "download"}
+from robustlit.evaluation.world import World
+from robustlit.files import Manifest, blaming, write_text
+from robustlit.reporting.store import REPORT_FILE
 
 
-def claim_folder(
-    out: str | Path | None,
-    *,
-    name: str,
-    config: dict[str, Any],
-    inputs: object,
-    overwrite: bool = False,
-    leads: bool = True,
-    keep: Path | None = None,
-) -> Path:
-    """The folder for this ``config`` on these ``inputs`` (hashes of data and weights). Only the leader writes.
-
-    ``keep`` is a file that the run reads, which must not be overwritten with the rest.
-    """
-    identity = sha256(json.dumps([_essential(config), inputs], sort_keys=True).encode()).hexdigest()
-    if out is None:
-        stem = re.sub(r"[^\w.-]+", "-", name)
-        folders = (Path("runs", stem if number == 1 else f"{stem}-{number}") for number in count(1))
-        folder = next(folder for folder in folders if _obstacle(folder, identity) is None)
-    else:
-        folder = Path(out).expanduser()
-    if not leads:
-        return folder
-    if obstacle := _obstacle(folder, identity):
-        if not (folder / _IDENTITY).is_file():
-            raise InputError(f"{folder} already holds a {obstacle} that is not from a run; choose another out")
-        if keep and folder.resolve() in keep.resolve().parents:
-            raise InputError(
-                f"{folder} holds the run that made {keep.name}; choose another out, such as {folder / 'test'}"
-            )
-        if not overwrite:
-            raise InputError(f"{folder} holds a different run; choose another out, or add overwrite=true to replace it")
-        for entry in (folder / part for part in _OURS):
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink(missing_ok=True)
-    write_text(folder / _IDENTITY, identity)
-    yaml = YAML(typ="safe", pure=True)
-    yaml.default_flow_style = None
-    yaml.dump(config, text := StringIO())
-    write_text(folder / "config.yaml", text.getvalue())
-    return folder
+class Taken(InputError):
+    """The folder is not free for this run."""
 
 
-def _obstacle(folder: Path, identity: str) -> str | None:
-    """Something in the folder that this run would write over."""
-    mark = folder / _IDENTITY
-    if mark.is_file() and mark.read_text() == identity:
+@contextmanager
+def run_folder(
+    out: str | PathLike[str] | None, run: Run, *, name: str = "", overwrite: bool = False, world: World | None = None
+) -> Iterator[Path]:
+    """The folder for ``run``, without any work that no longer holds. With no ``out``, it is one under ``runs/``."""
+    with ExitStack() as stack:
+
+        def claim() -> Path:
+            if out is not None:
+                return stack.enter_context(_claimed(Path(out).expanduser(), run, overwrite=overwrite))
+            folders = _candidates(name, run)
+            while True:
+                with suppress(Taken):
+                    return stack.enter_context(_claimed(next(folders), run, overwrite=False))
+
+        folder = world.from_leader(claim) if world else claim()
+        with blaming(folder), Manifest(folder).recording():
+            yield folder
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system lifts the lock when its process ends, however it ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / LOCK).acquire(blocking=False)
+    except Timeout:
+        raise Taken(f"{folder} is in use by a run that is still going; wait for it, or choose another out") from None
+    with held:
+        yield
+
+
+def _candidates(name: str, run: Run) -> Iterator[Path]:
+    """This run's own folders, then the free ones. Other runs' are only looked at, lest a lock turn their owner away."""
+    stem, home = re.sub(r"[^\w.-]+", "-", name), Path("runs")
+    used = (folder for folder in sorted(home.glob(f"{stem}*")) if re.fullmatch(r"(-\d+)?", folder.name[len(stem) :]))
+    own = (folder for folder in used if (folder / IDENTITY).is_file() and not _difference(folder, run))
+    numbered = (home / (stem if number == 1 else f"{stem}-{number}") for number in count(1))
+    return chain(own, (folder for folder in numbered if not (folder.is_file() or _holds_work(folder))))
+
+
+@contextmanager
+def _claimed(folder: Path, run: Run, *, overwrite: bool) -> Iterator[Path]:
+    with locked(folder):
+        manifest = Manifest(folder)
+        if released.is_released(folder) and not manifest.path.exists():
+            manifest.add(released.files(folder))
+        own = manifest.files()
+        for file in fixed_files(folder, (named.name for named in run.sets), trains=run.identity.trains):
+            if file.exists() and file not in own:
+                raise Taken(f"{file} is not from a run, and this one needs that name; choose another out")
+        if difference := _difference(folder, run):
+            _refuse_losing_inputs(own, run, folder)
+            if not overwrite and _holds_work(folder):
+                raise Taken(
+                    f"{folder} holds a different run ({difference}); "
+                    "choose another out, or add overwrite=true to the command to replace it"
+                )
+            manifest.remove(own)
+        elif not ((earlier := _identity(folder)) and run.identity.measures_alike(earlier)):
+            manifest.remove({file for file in own if not is_from_training(folder, file)})
+        write_text(folder / IDENTITY, run.identity.model_dump_json())
+        yaml = YAML(typ="safe", pure=True)
+        yaml.default_flow_style = None
+        yaml.dump(run.identity.config, text := StringIO())
+        with manifest.recording():
+            write_text(folder / CONFIG, text.getvalue())
+        yield folder
+
+
+def _holds_work(folder: Path) -> bool:
+    return released.is_released(folder) or any(file.exists() for file in Manifest(folder).files())
+
+
+def _identity(folder: Path) -> Identity | None:
+    try:
+        return Identity.model_validate_json((folder / IDENTITY).read_bytes())
+    except (FileNotFoundError, ValidationError):
         return None
-    return next((part for part in _OURS if (folder / part).exists()), None)
 
 
-def _essential(config: dict[str, Any]) -> dict[str, Any]:
-    groups = {key: value for key, value in config.items() if key not in _INCIDENTAL}
-    return {
-        key: {inner: value for inner, value in group.items() if inner not in _INCIDENTAL}
-        if key in ("trainer", "data", "corruptions")
-        else group
-        for key, group in groups.items()
-    }
+def _difference(folder: Path, run: Run) -> str | None:
+    if released.is_released(folder):
+        return released.difference(folder, run)
+    return run.identity.difference(earlier) if (earlier := _identity(folder)) else "it does not say which"
+
+
+def _refuse_losing_inputs(doomed: set[Path], run: Run, folder: Path) -> None:
+    """A run folder that is given as a baseline stands for the report in it."""
+    reads = {place.resolve() for read in run.reads for place in (read, read / REPORT_FILE)}
+    for file in sorted(doomed):
+        if file.exists() and file.resolve() in reads:
+            raise Taken(
+                f"{folder} holds the run that made {file.name}, which this one reads; "
+                f"choose another out, such as {folder / 'test'}"
+            )

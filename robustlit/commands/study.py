@@ -5,7 +5,8 @@ from pathlib import Path
 from robustlit.callbacks.checkpoints import BEST
 from robustlit.commands.evaluate import evaluate
 from robustlit.commands.finish import refuse_idle_claims
-from robustlit.commands.folder import CHECKPOINTS
+from robustlit.commands.folder import locked
+from robustlit.commands.layout import CHECKPOINTS
 from robustlit.commands.train import train
 from robustlit.config.study import Entry, Study
 from robustlit.data import load_test_set
@@ -21,12 +22,13 @@ def run_study(study: Study) -> list[Report]:
     for entry in study.entries:
         _check_test_sets(entry)
     reports = {}
-    for name, training, evaluations in study.entries:
-        train(training, name=name, reuse=True)
-        checkpoint = Path(str(training.out), CHECKPOINTS, BEST)
-        for folder, request in evaluations.items():
-            reports[folder] = evaluate(str(checkpoint), request, reuse=True)
-    print(f"\nComparison: {compare(list(reports), study.out)}")
+    with locked(study.out):
+        for name, training, evaluations in study.entries:
+            train(training, name=name, reuse=True)
+            checkpoint = Path(str(training.out), CHECKPOINTS, BEST)
+            for folder, request in evaluations.items():
+                reports[folder] = evaluate(str(checkpoint), request, reuse=True)
+        print(f"\nComparison: {compare(list(reports), study.out)}")
     return list(reports.values())
 
 

@@ -4,18 +4,29 @@ import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from lightning import Callback, Trainer
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import CSVLogger, Logger
 from torch import nn
 
 from robustlit.callbacks import AtomicCheckpointIO, EvaluateCheckpoints, RunCheckpoints
 from robustlit.callbacks.checkpoints import BEST, KEPT, LAST
-from robustlit.commands.devices import checked_by_lightning, placement, quieten_lightning
-from robustlit.commands.finish import concluded, details_of, publish, refuse_idle_claims, refuse_untested
-from robustlit.commands.folder import BASELINE, CHECKPOINTS, HISTORY, claim_folder
+from robustlit.commands.devices import checked_by_lightning, fabric_for, launched, placement, quieten_lightning
+from robustlit.commands.finish import (
+    concluded,
+    details_of,
+    finished_report,
+    publish,
+    refuse_idle_claims,
+    refuse_untested,
+)
+from robustlit.commands.folder import run_folder
+from robustlit.commands.identity import Run
+from robustlit.commands.layout import BASELINE, CHECKPOINTS, HISTORY, LOGS
+from robustlit.commands.signals import take_back_sigterm
 from robustlit.config import Config
 from robustlit.data import ImageSet, Preprocessing, TrainingSets, load_test_set, load_training_sets, pin_splits
 from robustlit.data.datamodule import ImageDataModule
@@ -25,11 +36,10 @@ from robustlit.evaluation.evaluator import Evaluator
 from robustlit.evaluation.options import with_noise_of
 from robustlit.evaluation.report import Report
 from robustlit.evaluation.suite import Suite
-from robustlit.evaluation.world import World
+from robustlit.files import Manifest
 from robustlit.models import Card, LoadedModel, build_network, load_model
 from robustlit.modules import RobustModule, build_module
-from robustlit.reporting.store import REPORT_FILE, read_report
-from robustlit.reporting.tracking import Tracker, is_first_process
+from robustlit.reporting.tracking import Tracker
 from robustlit.seeding import derive_seed
 from robustlit.settings.methods import Standard
 from robustlit.settings.optimizer import OptimizerSettings
@@ -51,32 +61,56 @@ def train(config: Config, *, name: str, reuse: bool = False) -> Report:
     refuse_idle_claims(final)
     final.check(module.network)
     data = ImageDataModule(sets, config.data, seed=config.seed, filling=module.filling)
-    _trainer(config, len(sets.train), callbacks=[], loggers=[])  # refused before there is a folder
+    launcher = _trainer(config, len(sets.train), callbacks=[], loggers=[]).strategy.launcher  # refused before any work
+    # The processes meet before they have a folder, unless the Trainer is to spawn them for the fit alone.
+    alone = {"devices": 1} if launcher and launcher.is_interactive_compatible else {}
+    fabric = fabric_for(config.trainer.model_copy(update={"strategy": "auto", **alone}))
 
-    settings = config.model_dump(mode="json")
-    inputs = [sets.train.digest(), sets.train.labels.tolist(), *(named.fingerprint for named in final.suite.sets)]
-    leads = is_first_process()
-    out = claim_folder(config.out, name=name, config=settings, inputs=inputs, overwrite=config.overwrite, leads=leads)
-    if reuse and (out / REPORT_FILE).is_file():
-        refuse_untested(report := read_report(out), config.claims)
-        return report
-    with Tracker(config.wandb, out, settings, job="train", resume=True) as tracker:
-        if config.corruptions.baseline == "standard" and final.suite.corrupted:
-            baseline = _train_baseline(config, sets, out / BASELINE)
-            final.baseline = curves.baseline = Unmeasured("standard training", baseline.network)
-        watcher = EvaluateCheckpoints(curves, pattern=KEPT, record=out / HISTORY)
-        watchers = [watcher] if config.checkpoints.count else []
-        best, world = _fit(module, data, config, sets, out, callbacks=watchers, logger=tracker.logger or None)
-        report = final(best.network, model=details_of(best), world=world, out=out)
-        report = concluded(report, best, config, stated=False, config=settings, history=watcher.history)
-        if module.engine_name:
-            report = report.model_copy(update={"model": report.model.model_copy(update={"engine": module.engine_name})})
-        world.from_leader(lambda: publish(report, out))
-        tracker.log_report(report)
-        for file in (LAST, BEST):
-            tracker.log_checkpoint(out / CHECKPOINTS / file, best=file == BEST)
+    run = Run.of_training(config, sets, module.network, final)
+    with (
+        launched(fabric) as world,
+        run_folder(config.out, run, name=name, overwrite=config.overwrite, world=world) as out,
+    ):
+        if reuse and (report := finished_report(out, config.claims)):
+            return report
+        settings, member = run.identity.config, _Member(Manifest(out))
+        with Tracker(config.wandb, out, settings, job="train", resume=(out / CHECKPOINTS / LAST).is_file()) as tracker:
+            if config.corruptions.baseline == "standard" and final.suite.corrupted:
+                baseline = _train_baseline(config, sets, out / BASELINE, member)
+                final.baseline = curves.baseline = Unmeasured("standard training", baseline.network)
+            watcher = EvaluateCheckpoints(curves, pattern=KEPT, record=out / HISTORY)
+            callbacks = [member, watcher] if config.checkpoints.count else [member]
+            best = _fit(module, data, config, sets, out, callbacks=callbacks, logger=tracker.logger or None)
+            report = final(best.network, model=details_of(best), world=world, out=out)
+            model = report.model.model_copy(update={"engine": module.engine_name})
+            report = concluded(
+                report, best, config, stated=False, config=settings, history=watcher.history, model=model
+            )
+            world.from_leader(lambda: publish(report, out))
+            tracker.log_report(report)
+            for file in (LAST, BEST):
+                tracker.log_checkpoint(out / CHECKPOINTS / file, best=file == BEST)
     refuse_untested(report, config.claims)
     return report
+
+
+class _Member(Callback):
+    """Keeps the Trainer part of the run: what it writes is on the run's list, and signals stay the command's."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.manifest.join()
+        for logger in trainer.loggers:
+            if isinstance(logger, CSVLogger) and trainer.is_global_zero:
+                self.manifest.add(Path(logger.log_dir, name) for name in ("metrics.csv", "hparams.yaml"))
+
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        take_back_sigterm()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        take_back_sigterm()
 
 
 def _pinned(config: Config) -> Config:
@@ -136,7 +170,7 @@ def _affordable_sample(config: Config, images: int, suite: Suite) -> int:
     return min(max(affordable, 30), 1000)
 
 
-def _train_baseline(config: Config, sets: TrainingSets, out: Path) -> LoadedModel:
+def _train_baseline(config: Config, sets: TrainingSets, out: Path, member: Callback) -> LoadedModel:
     """The same network, trained the standard way on the same images, unaugmented."""
     changes = {
         "method": Standard(),
@@ -147,7 +181,8 @@ def _train_baseline(config: Config, sets: TrainingSets, out: Path) -> LoadedMode
         "claims": (),
     }
     plain = config.model_copy(update=changes)
-    return _fit(_module(plain, sets.train), ImageDataModule(sets, plain.data, seed=plain.seed), plain, sets, out)[0]
+    data = ImageDataModule(sets, plain.data, seed=plain.seed)
+    return _fit(_module(plain, sets.train), data, plain, sets, out, callbacks=[member])
 
 
 def _fit(
@@ -157,25 +192,30 @@ def _fit(
     sets: TrainingSets,
     out: Path,
     *,
-    callbacks: Sequence[Callback] = (),
+    callbacks: Sequence[Callback],
     logger: Logger | None = None,
-) -> tuple[LoadedModel, World]:
+) -> LoadedModel:
     folder = out / CHECKPOINTS
     saver = RunCheckpoints(folder, count=config.checkpoints.count)
-    loggers = [CSVLogger(out, name="logs"), *([logger] if logger else [])]
-    trainer = _trainer(config, len(sets.train), callbacks=[*callbacks, saver], loggers=loggers)
+    loggers = [CSVLogger(out, name=LOGS), *([logger] if logger else [])]
     last = folder / LAST if (folder / LAST).is_file() else None
-    if trainer.is_global_zero:
-        _log.info("%s %s in %s", "Resuming" if last else "Training", module.method.name, out)
-    trainer.fit(module, datamodule=data, ckpt_path=last, weights_only=True)
-    return load_model(folder / BEST, config.model), World.of_running_job(trainer.strategy.root_device)
+    # Under SLURM, Lightning resumes from any hpc_ckpt that it finds in its root, whichever run left it there.
+    with TemporaryDirectory() as root:
+        trainer = _trainer(config, len(sets.train), callbacks=[*callbacks, saver], loggers=loggers, root=root)
+        if trainer.is_global_zero:
+            _log.info("%s %s in %s", "Resuming" if last else "Training", module.method.name, out)
+        trainer.fit(module, datamodule=data, ckpt_path=last, weights_only=True)
+    return load_model(folder / BEST, config.model)
 
 
-def _trainer(config: Config, images: int, *, callbacks: list[Callback], loggers: list[Logger]) -> Trainer:
+def _trainer(
+    config: Config, images: int, *, callbacks: list[Callback], loggers: list[Logger], root: str | None = None
+) -> Trainer:
     options: dict[str, Any] = {"enable_progress_bar": sys.stdout.isatty(), "enable_checkpointing": bool(callbacks)}
-    options |= config.trainer.model_dump(exclude_none=True) | placement(config.trainer)
     with checked_by_lightning():
-        trainer = Trainer(**options, callbacks=callbacks, logger=loggers, plugins=[AtomicCheckpointIO()])
+        options |= config.trainer.model_dump(exclude_none=True) | placement(config.trainer)
+        options["plugins"].append(AtomicCheckpointIO())
+        trainer = Trainer(**options, callbacks=callbacks, logger=loggers, default_root_dir=root)
     if config.trainer.max_epochs is None and config.trainer.max_steps in (None, -1):
         trainer.fit_loop.max_epochs = _epochs(config, images, trainer.num_devices * trainer.num_nodes)
     return trainer

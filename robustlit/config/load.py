@@ -35,7 +35,7 @@ class Request:
 
     @classmethod
     def read(cls, source: str | None, overrides: Sequence[str] = (), *, folder: str = "") -> Request:
-        base = read_yaml(_locate(source, folder)) if source else {}
+        base = _without_saved_overwrite(read_yaml(_locate(source, folder))) if source else {}
         tree = _layered(_spelled_out(base), reduce(_merged, map(_spelled_out, map(_override, overrides)), {}))
         try:
             resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
@@ -58,6 +58,12 @@ def _locate(source: str, folder: str) -> Path:
     if source in (names := recipes(folder)):
         return shipped(folder) / f"{source}.yaml"
     raise InputError(f"{source!r} is neither a file nor a recipe; {nearest(Path(source).stem, names)}")
+
+
+def _without_saved_overwrite(tree: Tree) -> Tree:
+    """Leave to delete a run was given to one command. Release 0.1 saved it in config.yaml, with every other key."""
+    saved = isinstance(tree.get("data"), dict) and {"held_out", "split_seed"} <= tree["data"].keys()
+    return {key: value for key, value in tree.items() if not (saved and key == "overwrite")}
 
 
 def _override(argument: str) -> Tree:

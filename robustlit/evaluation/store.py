@@ -1,7 +1,6 @@
 """Finished pieces of an evaluation, kept on disk so that an interrupted one goes on."""
 
 import json
-import shutil
 from collections.abc import Sequence
 from hashlib import sha256
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 
 from robustlit.evaluation.report import Picture
 from robustlit.evaluation.results import Answers, Measures
-from robustlit.files import replacing
+from robustlit.files import Manifest, replacing
 
 PROGRESS_FOLDER = ".progress"
 
@@ -45,7 +44,7 @@ class Store:
     def save(self, key: Sequence[object], piece: Piece) -> None:
         about = json.dumps([piece.sets, [picture.model_dump() for picture in piece.pictures]]).encode()
         with replacing(self._path(key)) as draft, draft.open("wb") as file:
-            np.savez(file, allow_pickle=False, about=np.frombuffer(about, np.uint8), **vars(piece.results))
+            np.savez(file, about=np.frombuffer(about, np.uint8), **vars(piece.results))
 
     def _path(self, key: Sequence[object]) -> Path:
         return self.folder / f"{sha256(repr((self.identity, key)).encode()).hexdigest()[:32]}.npz"
@@ -53,4 +52,5 @@ class Store:
 
 def forget_progress(out: Path) -> None:
     """Drop the finished pieces, once the report that they led to is written."""
-    shutil.rmtree(out / PROGRESS_FOLDER, ignore_errors=True)
+    manifest = Manifest(out)
+    manifest.remove({file for file in manifest.files() if file.parent == out / PROGRESS_FOLDER})

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from robustlit.errors import InputError
 from robustlit.models.architectures import ARCHITECTURES
-from robustlit.models.importing import blamed_on, import_function
+from robustlit.models.importing import blamed_on, code_behind, import_function
 from robustlit.models.layers import Normalize
 from robustlit.settings.model import DEFAULT_NETWORK, ModelSettings
 
@@ -71,7 +71,7 @@ def _call_factory(reference: str, **offers: object) -> nn.Module:
     factory = import_function(reference)
     if isinstance(factory, nn.Module):
         raise InputError(f"model.factory {reference} is a network; name a function that returns one")
-    with blamed_on(f"model.factory {reference} failed"):
+    with blamed_on(f"model.factory {reference} failed"), code_behind(reference).watched():
         wanted = inspect.signature(factory).parameters
         network = factory(**{key: value for key, value in offers.items() if key in wanted and value is not None})
     if not isinstance(network, nn.Module):

@@ -1,11 +1,7 @@
-"""Reading the YAML that users type, and writing files that are whole or absent."""
+"""Reading the YAML that users type."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.composer import MaxDepthExceededError
@@ -19,7 +15,7 @@ MAX_YAML_DEPTH = 16
 
 def shipped(folder: str = "") -> Path:
     """The recipes' folder, or one inside it. The wheel has it in the package, and a checkout beside it."""
-    package = Path(__file__).parent
+    package = Path(__file__).parents[1]
     return (package / "configs" if (package / "configs").is_dir() else package.parent / "configs") / folder
 
 
@@ -69,22 +65,3 @@ def _refuse_runaway_aliases(tree: Any, source: str) -> None:
         if not (level := [child for branch in branches for child in branch]):
             return
     raise InputError(f"{source} is nested deeper than the limit of {MAX_YAML_DEPTH} levels")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a draft to write to. It becomes ``path`` only once it is complete and on disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid4().hex[:8]}.part")
-    try:
-        yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8", newline="")
