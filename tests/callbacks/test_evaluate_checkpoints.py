@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import robustlit
 from robustlit.callbacks import EvaluateCheckpoints
 from robustlit.data import as_image_set
+from robustlit.errors import InputError
 from robustlit.modules import StandardModule
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
@@ -47,3 +48,19 @@ def test_each_saved_file_is_evaluated_as_evaluate_would_and_training_is_undistur
 
     _, unwatched = fit(tmp_path / "plain", train)
     torch.testing.assert_close(module.state_dict(), unwatched.state_dict(), rtol=0, atol=0)
+
+
+def test_a_trainer_that_saves_nothing_is_not_watched_in_silence(tmp_path):
+    data = torch.rand(20, 1, 28, 28), torch.arange(20) % 10
+
+    def fit_with(*savers, **options):
+        callbacks = [*savers, EvaluateCheckpoints(data)]
+        trainer = Trainer(max_epochs=1, callbacks=callbacks, logger=False, default_root_dir=tmp_path, **options)
+        trainer.fit(StandardModule(make()), DataLoader(TensorDataset(*data), batch_size=10))
+
+    with pytest.raises(InputError, match="saves none"):
+        fit_with(enable_checkpointing=False)
+    with pytest.raises(InputError, match="saves none"):
+        fit_with(ModelCheckpoint(save_top_k=0))
+    with pytest.warns(UserWarning, match="evaluated nothing"):
+        fit_with(ModelCheckpoint(every_n_epochs=5))
