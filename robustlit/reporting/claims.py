@@ -11,7 +11,7 @@ from robustlit.reporting import wording
 from robustlit.settings.claims import UNBOUNDED, Claim
 from robustlit.threat import Threat
 
-Status = Literal["proved", "unrefuted", "refuted", "untested"]
+Status = Literal["proved", "unrefuted", "unmet", "refuted", "untested"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +45,8 @@ class Bracket(NamedTuple):
     ceilings: list[Evidence]
     tested: bool
     """The claim's own ball was attacked, or the metric itself was measured."""
+    certified: bool = False
+    """The claim's own ball was put to a certifier."""
 
 
 def check_claims(claims: Iterable[Claim], scope: Scope) -> None:
@@ -60,6 +62,7 @@ def judge_claims(report: Report, claims: Iterable[Claim]) -> list[Verdict]:
     """One verdict a claim. One that the report cannot judge is ``untested``, never ``unrefuted``.
 
     ``proved`` and ``refuted`` each need the whole 95% interval on their side of the claimed value.
+    ``unmet`` needs only the figure itself to fall short, so that fewer images make no claim easier to pass.
     """
     verdicts = []
     for claim in claims:
@@ -70,11 +73,13 @@ def judge_claims(report: Report, claims: Iterable[Claim]) -> list[Verdict]:
 
 
 def failed_claims(verdicts: Iterable[Verdict]) -> list[Verdict]:
-    """Those that should stop a release: the refuted, and the unproved that say ``must_prove``."""
+    """Those that should stop a release: the refuted, the unmet, and the strict that lack what they ask for."""
     return [
         verdict
         for verdict in verdicts
-        if verdict.status == "refuted" or (verdict.claim.get("must_prove") and verdict.status != "proved")
+        if verdict.status in ("refuted", "unmet")
+        or (verdict.claim.get("must_prove") and verdict.status != "proved")
+        or (verdict.claim.get("must_survive") and verdict.status == "untested")
     ]
 
 
@@ -120,17 +125,18 @@ def bracket(report: Report, claim: Claim) -> Bracket:
     name, parent = set_of(claim), claim.metric.rpartition("/")[0]
     suffix = "_accuracy" if parent == name else ""
     floors, ceilings = [], evidence(f"{name}/accuracy", "accuracy with no attack") if suffix else []
-    if report.threat:
-        certified = f"{parent}/certified{suffix}"
-        if _within(claim.threat, report.threat):
-            floors += evidence(certified, f"certified at {wording.ball(report.threat)}")
-        for point in report.sets[name].curve if suffix and name in report.sets else ():
-            if _within(claim.threat, proved := report.threat.at(point.radius)):
-                floors.append(Evidence(certified, point.certified_accuracy, f"certified at {wording.ball(proved)}"))
+    balls = []
+    if report.threat and (certified := f"{parent}/certified{suffix}") in report.metrics:
+        curve = report.sets[name].curve if suffix and name in report.sets else ()
+        proofs = {report.threat.at(point.radius): point.certified_accuracy for point in curve}
+        proofs[report.threat] = report.metrics[certified]
+        balls = sorted((ball for ball in proofs if _within(claim.threat, ball)), key=lambda ball: ball.eps)
+        floors = [Evidence(certified, proofs[ball], f"certified at {wording.ball(ball)}") for ball in balls]
     attacked, attacks = wording.attack_ball(report), []
     if report.attack and attacked and _within(attacked, claim.threat):
         attacks = evidence(f"{parent}/attacked{suffix}", f"after {report.attack.suite} at {wording.ball(attacked)}")
-    return Bracket(floors, attacks + ceilings, tested=bool(attacks and attacked and _within(claim.threat, attacked)))
+    tested = bool(attacks and attacked and _within(claim.threat, attacked))
+    return Bracket(floors, attacks + ceilings, tested, certified=any(_within(ball, claim.threat) for ball in balls))
 
 
 def _with_interval(report: Report, key: str) -> Figure:
@@ -170,7 +176,7 @@ def _within(inner: Threat, outer: Threat) -> bool:
 def _judge(report: Report, claim: Claim) -> tuple[Status, str]:
     if obstacle := _mismatch(claim, wording.data_names(report)):
         return "untested", obstacle
-    floors, ceilings, tested = bracket(report, claim)
+    floors, ceilings, tested, certified = bracket(report, claim)
     # Each smoothing certificate is wrong with probability alpha, so that share of them proves nothing.
     slack = (report.certifier.alpha or 0) if report.certifier and claim.bracketed else 0
     slack *= _certificates_per_trial(report, claim)
@@ -178,21 +184,30 @@ def _judge(report: Report, claim: Claim) -> tuple[Status, str]:
     def told(found: Iterable[Evidence]) -> str:
         return "; ".join(_describe(evidence) for evidence in found) + wording.qualifiers(report, set_of(claim))
 
-    for evidence in ceilings:
-        # Without an interval there is no allowance to make, and a gate must not open for lack of one.
+    def ends(evidence: Evidence) -> tuple[float, float]:
+        """The worse end, then the better. With no interval there is no allowance to make."""
         low, high = evidence.figure.interval or (evidence.figure.value, evidence.figure.value)
-        if high < claim.value if claim.at_least else low > claim.value:
+        return (low, high) if claim.at_least else (high, low)
+
+    for evidence in ceilings:
+        if not claim.reached_by(ends(evidence)[1]):
             return "refuted", told([evidence])
+    for evidence in [*ceilings, *floors[: claim.names_proof and certified]]:
+        if not claim.reached_by(evidence.figure.value):
+            return "unmet", told([evidence])
     for evidence in floors:
-        if evidence.figure.interval:
-            low, high = evidence.figure.interval
-            if max(low - slack, 0) >= claim.value if claim.at_least else high <= claim.value:
-                return "proved", told([evidence])
+        worse = ends(evidence)[0]
+        if evidence.figure.interval and claim.reached_by(max(worse - slack, 0) if slack else worse):
+            return "proved", told([evidence])
+    if claim.names_proof and claim.threat and not any(claim.reached_by(floor.figure.value) for floor in floors):
+        return "untested", f"nothing was certified at {wording.ball(claim.threat)}"
     if not tested:
         if claim.threat and claim.bracketed and (floors or ceilings):
             return "untested", f"not proved, and no attack measured it at {wording.ball(claim.threat)}"
         where = f" at {wording.ball(claim.threat)}" if claim.threat else ""
         return "untested", f"this evaluation did not measure {claim.metric}{where}"
+    if claim.must_survive and not (ceilings[0].figure.interval and claim.reached_by(ends(ceilings[0])[0])):
+        return "unmet", f"its whole interval must reach the claim: {told(ceilings[:1])}"
     return "unrefuted", f"neither proved nor refuted: {told([*floors[:1], *ceilings[: claim.bracketed]])}"
 
 
@@ -248,6 +263,8 @@ def _missing_ball(claim: Claim, scope: Scope) -> str | None:
         return None
     if claim.must_prove:
         return f"it must be proved, and nothing is certified at {wording.ball(claim.threat)}"
+    if claim.names_proof:
+        return f"nothing is certified at {wording.ball(claim.threat)}; for attacks alone, claim the attacked figure"
     if scope.attack_eps is not None and _within(scope.threat.at(scope.attack_eps), claim.threat):
         return None
     return f"nothing is certified or attacked at {wording.ball(claim.threat)}"

@@ -18,6 +18,7 @@ AT_MOST = (
     *("flip_probability", "mean_flip_probability"),
 )
 _GROUP_MEASURES = ("certified", "attacked", "target_accuracy")
+_ROUNDING = 1e-12
 
 
 class Claim(Schema):
@@ -30,7 +31,9 @@ class Claim(Schema):
     threat: Threat | None = None
     """The threat model that the claim is about. Defaults to that of the config that states it."""
     must_prove: bool = False
-    """Fail unless the claim is proved, and not only when it is refuted."""
+    """Fail unless the claim is proved, and not only when the measured figure falls short of it."""
+    must_survive: bool = False
+    """For models that cannot be certified: fail unless the whole interval of the attacked figure reaches `value`."""
 
     @field_validator("metric")
     @classmethod
@@ -63,6 +66,14 @@ class Claim(Schema):
     def bracketed(self) -> bool:
         """Whether the true figure lies between a certified and an attacked one."""
         return self.measure in (*BRACKETED, "certified", "attacked")
+
+    @property
+    def names_proof(self) -> bool:
+        """Whether it is about the certified end of a bracket."""
+        return self.measure in ("certified_accuracy", "certified")
+
+    def reached_by(self, figure: float) -> bool:
+        return (figure - self.value) * (1 if self.at_least else -1) >= -_ROUNDING
 
     @property
     def needs_threat(self) -> bool:

@@ -27,7 +27,7 @@ class CorruptionSettings(Schema):
     elastic: Literal["published", "imagecorruptions"] = "published"
     """Which elastic transform to generate: ImageNet-C's, or the harsher one of the `imagecorruptions` package."""
     baseline: Location | None = None
-    """What mCE is relative to: `alexnet` (the default on ImageNet), `none`, a report or a checkpoint.
+    """What mCE is relative to: `alexnet` (the default on all of ImageNet's classes), `none`, a report or a checkpoint.
     In training, `standard` trains the same network the standard way for it."""
     measure: bool = True
     """Also certify, attack and play the scenarios on the corrupted sets."""
@@ -45,7 +45,7 @@ class PerturbationSettings(Schema):
 class WorkSettings(Schema):
     batch_size: int | None = Field(None, ge=1)
     """Images examined at once; chosen from their size by default, and halved when device memory runs out."""
-    trials: int = Field(10_000, ge=1)
+    trials: int = Field(10_000, ge=1, le=10_000_000)
     """Games that a team plays."""
 
 
@@ -64,7 +64,7 @@ class EvaluationSettings(Schema):
     shifts: dict[str, ShiftSettings] = {}
     """Shifted test sets, each under a name of your choice."""
     claims: tuple[Claim, ...] = ()
-    """Claims to judge. A refuted one ends the command with status 3."""
+    """Claims to judge. One that fails ends the command with status 3."""
     evaluation: WorkSettings = WorkSettings()
 
     @property

@@ -65,8 +65,20 @@ def test_the_status_gates_a_release(best, run, claim, status, verdict):
 
 
 def test_a_claim_that_ends_unjudged_does_not_pass(best, run):
-    done = run("evaluate", best, "claims=[{metric: certified_accuracy, value: 0.999}]", "attack.suite=none", "out=test")
-    assert done.status in (2, 3)
+    # The ball is larger than the one that is attacked, so that only a refutation could have judged it.
+    done = run("evaluate", best, "claims=[{metric: robust_accuracy, value: 0.1, threat: {eps: 0.3}}]", "out=test")
+    assert (done.status, "was not judged" in done.error) == (2, True)
+    assert [verdict.status for verdict in read_report("test").claims] == ["untested"]
+
+
+def test_a_small_sample_does_not_open_the_gate(best, run):
+    settings = ("evaluate", best, "certify.method=none", "data.limit=10", "threat.eps=0.1")
+    assert run(*settings, "out=plain").status == 0
+    figure = read_report("plain").metrics["clean/attacked_accuracy"]
+    claim = "claims=[{{metric: attacked_accuracy, value: {}, must_survive: {}}}]".format
+    asked = [(figure.value + 0.01, "false"), (figure.value, "false"), (figure.value, "true")]
+    assert figure.value + 0.01 < figure.interval[1]
+    assert [run(*settings, claim(*terms)).status for terms in asked] == [3, 0, 3]
 
 
 def test_nothing_that_a_checkpoint_names_is_imported_or_resolved(best, run):

@@ -17,10 +17,27 @@ def status(report, metric, value, **claim):
 @pytest.mark.parametrize("metric", ["certified_accuracy", "attacked_accuracy", "clean/robust_accuracy"])
 @pytest.mark.parametrize(
     ("value", "expected"),
-    [(0.77, "proved"), (0.78, "unrefuted"), (0.87, "unrefuted"), (0.915, "unrefuted"), (0.92, "refuted")],
+    [(0.77, "proved"), (0.78, "unrefuted"), (0.8, "unrefuted"), (0.915, "unmet"), (0.92, "refuted")],
 )
 def test_only_a_proof_confirms_and_only_an_attack_refutes(small, metric, value, expected):
     assert status(small(), metric, value) == expected
+
+
+def test_a_claim_is_met_by_the_end_of_the_bracket_that_it_names(small):
+    found = [status(small(), f"{end}_accuracy", 0.87) for end in ("certified", "attacked", "robust")]
+    assert found == ["unmet", "unrefuted", "unrefuted"]
+    uncertified = small({"accuracy": 0.95, "attacked_accuracy": 0.9})
+    assert [status(uncertified, "certified_accuracy", value) for value in (0.5, 0.91)] == ["untested", "unmet"]
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "attacked_accuracy"])
+@pytest.mark.parametrize("n", [1, 5, 20, 100])
+def test_at_any_size_the_gate_opens_on_the_figure_and_the_strict_one_on_its_interval(small, figure, metric, n):
+    for k in range(n + 1):
+        report = small({"accuracy": figure(k / n, n), "attacked_accuracy": figure(k / n, n)})
+        claims = [Claim(metric=metric, value=0.8, must_survive=strict) for strict in (False, True)]
+        passed = [not failed_claims([verdict]) for verdict in judge_claims(report, claims)]
+        assert passed == [5 * k >= 4 * n, binom.sf(k - 1, n, 0.8) <= 0.025]
 
 
 def test_a_claim_at_the_true_value_is_rarely_proved_or_refuted(small, figure):
@@ -57,7 +74,7 @@ def test_an_l2_proof_says_nothing_about_l_infinity(small):
 def test_an_attack_past_the_claimed_radius_does_not_refute(small):
     report = small({"certified_accuracy": 0.8, "attacked_accuracy": 0.1}, attack={"suite": "pgd", "eps": 0.3})
     assert status(report, "certified_accuracy", 0.7) == "proved"
-    assert status(report, "certified_accuracy", 0.85) == "untested"
+    assert status(report, "robust_accuracy", 0.85) == "untested"
     assert status(report, "attacked_accuracy", 0.5, threat={"eps": 0.3}) == "refuted"
 
 
@@ -82,6 +99,7 @@ def test_group_claims_use_the_group_bracket_and_not_accuracy(small):
 def test_errors_are_claimed_from_above(small):
     report = small({"corruptions/mean_error": 0.2, "corruptions/mce": Figure(value=0.8, n=1000)})
     assert [status(report, "mean_error", value) for value in (0.1, 0.2, 0.3)] == ["refuted", "unrefuted", "proved"]
+    assert status(report, "mean_error", 0.19) == "unmet"
     assert [status(report, "mce", value) for value in (0.7, 1.2)] == ["refuted", "unrefuted"]
 
 
@@ -94,7 +112,7 @@ def test_drops_and_errors_take_their_intervals_from_the_accuracies(small):
         "corruptions/fog/error": Figure(value=0.2, n=1000),
     }
     report = small(metrics, sets={"corruptions/fog/1": fog})
-    expected = ["refuted", "unrefuted", "unrefuted", "proved"]
+    expected = ["refuted", "unmet", "unrefuted", "proved"]
     assert [status(report, "corruptions/fog/1/drop", value) for value in (0.1, 0.12, 0.18, 0.19)] == expected
     assert [status(report, "corruptions/fog/error", value) for value in (0.17, 0.18, 0.22, 0.23)] == expected
 
@@ -114,9 +132,7 @@ def test_a_pinned_claim_is_not_proved_by_shrinking_the_threat(small):
 
 
 def test_the_gate_stops_the_refuted_and_the_unproved_that_had_to_be_proved(small):
-    claims = [
-        Claim(metric="certified_accuracy", value=v, must_prove=must) for v in (0.7, 0.85, 0.99) for must in (0, 1)
-    ]
+    claims = [Claim(metric="robust_accuracy", value=v, must_prove=must) for v in (0.7, 0.85, 0.99) for must in (0, 1)]
     failed = failed_claims(judge_claims(small(), claims))
     assert [(v.claim["value"], v.claim["must_prove"]) for v in failed] == [(0.85, True), (0.99, False), (0.99, True)]
 
@@ -135,6 +151,7 @@ SCOPE = Scope(
         ({"metric": "group/exams/certified"}, "did you mean 'exam'"),
         ({"metric": "robust_accuracy", "threat": {"norm": "l2", "eps": 2}}, "nothing is certified or attacked"),
         ({"metric": "robust_accuracy", "threat": {"eps": 0.3}, "must_prove": True}, "must be proved"),
+        ({"metric": "certified_accuracy", "threat": {"eps": 0.3}}, "claim the attacked figure"),
         ({"metric": "confusion/incorrect_certified", "threat": {"eps": 0.05}}, "needs a certifier"),
     ],
 )
