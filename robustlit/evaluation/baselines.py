@@ -14,8 +14,7 @@ from robustlit.metrics import ALEXNET, Baseline
 from robustlit.models import load_model
 
 FIRST_WNID = "n01440764"
-FEWEST_CLASSES = 100
-"""A set with fewer, such as Imagenette, is a task of its own and no sample of ImageNet."""
+IMAGENET_CLASSES = 1000
 
 
 class Unmeasured(NamedTuple):
@@ -29,7 +28,7 @@ def choose(name: str | None, suite: Suite) -> NamedBaseline | Unmeasured | None:
     """What ``corruptions.baseline`` names. For ``standard``, training supplies the network later."""
     if not suite.corrupted or name in ("none", "standard"):
         return None
-    if name is None and suite.corrupted[0].maker and suite.covered < FEWEST_CLASSES:
+    if name is None and suite.covered < IMAGENET_CLASSES:  # AlexNet's errors are over all, and differ widely by class
         return None
     if name is None or name == "alexnet":
         if suite.family == "imagenet_c" and is_imagenet(suite):
@@ -62,7 +61,7 @@ def is_imagenet(suite: Suite) -> bool:
     published = suite.family == "imagenet_c" and not suite.corrupted[0].maker
     named = images.classes[0] == FIRST_WNID or getattr(images.read, "imagenet", False)
     shifted = images.competing is not None or images.origin.get("name") == "imagenet_sketch"
-    return len(images.classes) == 1000 and not shifted and (published or named)
+    return len(images.classes) == IMAGENET_CLASSES and not shifted and (published or named)
 
 
 def from_report(report: Report, suite: Suite, *, name: str) -> NamedBaseline:

@@ -7,6 +7,7 @@ from scipy.special import bdtrc
 
 from robustlit.attacks import MOST_JUDGEMENTS
 from robustlit.errors import SoundnessError
+from robustlit.evaluation.baselines import IMAGENET_CLASSES
 from robustlit.evaluation.plan import Plan
 from robustlit.evaluation.pooling import NamedBaseline
 from robustlit.evaluation.results import Answers, SetResults
@@ -14,7 +15,6 @@ from robustlit.evaluation.suite import Suite
 from robustlit.metrics import ALEXNET
 
 FALSE_ALARM = 1e-4
-MOST_OF_IMAGENET = 900
 
 
 def near_chance(clean: Answers, classes: int) -> list[str]:
@@ -33,7 +33,7 @@ def softmax(ends_in_one: bool, plan: Plan) -> list[str]:
 
 
 def foreign_baseline(suite: Suite, baseline: NamedBaseline | None) -> list[str]:
-    if baseline is None or baseline.errors is not ALEXNET or suite.covered >= MOST_OF_IMAGENET:
+    if baseline is None or baseline.errors is not ALEXNET or suite.covered >= IMAGENET_CLASSES:
         return []
     return [
         f"These images cover {suite.covered} of ImageNet's 1,000 classes, while the AlexNet errors behind mCE are for "

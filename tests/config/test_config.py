@@ -75,6 +75,13 @@ def test_a_mistake_is_refused_with_its_key(override, message):
         config(override)
 
 
+def test_a_key_with_nothing_after_it_is_empty(tmp_path):
+    game = "scenario:\n  name: door\n  description:\n  threats: [{sources: 0, targets: 1}]\n"
+    (path := tmp_path / "blank.yaml").write_text(f"{CLEAN}  tags:\n{game}attack:\n  custom:\n", encoding="utf-8")
+    found = config(source=str(path))
+    assert (found.scenario[0].description, found.wandb.tags, found.attack.custom) == ("", (), ())
+
+
 def test_a_no_break_space_from_a_web_page_is_named(tmp_path):
     (file := tmp_path / "pasted.yaml").write_text("seed:\N{NO-BREAK SPACE}1\nout: here\n", encoding="utf-8")
     with pytest.raises(InputError, match="no-break space"):

@@ -7,6 +7,9 @@ import robustlit
 from robustlit.corruptions import FAMILIES, corrupt
 from robustlit.data import as_image_set, from_arrays
 from robustlit.errors import InputError
+from robustlit.evaluation.pooling import NamedBaseline, _mce
+from robustlit.evaluation.suite import Corruption
+from robustlit.metrics import Baseline, proportion
 
 NAMES = list(FAMILIES["imagenet_c"])
 
@@ -56,6 +59,20 @@ def test_mce_follows_its_formula_and_needs_a_baseline(digits, tmp_path):
         robustlit.evaluate(good, (1 - data[0], data[1]), corruptions={"source": "generated", "baseline": tmp_path})
 
 
+@pytest.mark.parametrize("overlap", ["same", "independent", "opposite"])
+def test_the_interval_of_mce_covers_whichever_images_the_baseline_fails_on(overlap):
+    random, n, kinds, covered = np.random.default_rng(0), 300, [Corruption(name, 1) for name in "ab"], []
+    for _ in range(400):
+        ease = random.random(n)
+        ours, theirs = ease < 0.4, {"same": ease, "independent": random.random(n), "opposite": 1 - ease}[overlap] < 0.5
+        error = proportion(theirs.sum(), n)
+        value, *ends = (Baseline({kind.name: {1: e} for kind in kinds}) for e in (error.value, *error.interval))
+        baseline = NamedBaseline("theirs", value, tuple(ends))
+        low, high = _mce([ours] * 2, np.full(2, 0.5), kinds, baseline, ours.mean() / error.value).interval
+        covered.append(low <= 0.4 / 0.5 <= high)
+    assert np.mean(covered) >= 0.94
+
+
 @pytest.mark.parametrize(("baseline", "message"), [("alexnet", "ImageNet only"), ("standard", "trains a model")])
 def test_a_baseline_that_does_not_apply_is_refused(linear, baseline, message):
     with pytest.raises(InputError, match=message):
@@ -64,14 +81,14 @@ def test_a_baseline_that_does_not_apply_is_refused(linear, baseline, message):
 
 def test_alexnet_is_the_baseline_only_for_the_transform_that_it_was_measured_on():
     network = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 1000))
-    data, classes = (torch.rand(100, 3, 32, 32), torch.arange(100)), ["n01440764", *(f"n{i:08}" for i in range(999))]
+    data, classes = (torch.rand(1000, 3, 32, 32), torch.arange(1000)), ["n01440764", *(f"n{i:08}" for i in range(999))]
 
-    def evaluate(covered=100, **corruptions):
+    def evaluate(covered=1000, **corruptions):
         images = from_arrays(*data, classes=classes).subset(slice(covered))
         return robustlit.evaluate(network, images, limit=2, corruptions={"source": "generated", **corruptions})
 
     assert evaluate().corruptions.baseline == "alexnet"
-    assert "corruptions/mce" not in evaluate(covered=10).metrics
+    assert "corruptions/mce" not in evaluate(covered=999).metrics
     assert "cover 10 of" in " ".join(evaluate(covered=10, baseline="alexnet").warnings)
     assert "corruptions/mce" not in evaluate(elastic="imagecorruptions").metrics
     with pytest.raises(InputError, match="elastic=published"):
