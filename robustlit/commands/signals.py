@@ -27,11 +27,14 @@ class _Listener:
         self.abrupt = False
         self.children: Sequence[Popen[bytes]] = ()
         self.done = threading.Event()
+        self.leaving = threading.RLock()
 
     def handle(self, number: int, _frame: object) -> None:
         repeated, self.received = self.received is not None, number
         if self.abrupt or repeated:
             self.leave(number)
+        if sys.platform != "win32":  # torch would report each loader worker that the same signal ends
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         raise Interrupted
 
     def stand_by(self, wakeup: socket.socket) -> None:
@@ -42,10 +45,11 @@ class _Listener:
 
     def leave(self, number: int) -> NoReturn:
         """Every file is whole or absent at any moment, so nothing is lost."""
-        try:
-            self.wind_up()
-        finally:
-            os._exit(128 + number)
+        with self.leaving:
+            try:
+                self.wind_up()
+            finally:
+                os._exit(128 + number)
 
     def wind_up(self) -> None:
         if not self.done.is_set():

@@ -61,9 +61,9 @@ def train(config: Config, *, name: str, reuse: bool = False) -> Report:
     refuse_idle_claims(final)
     final.check(module.network)
     data = ImageDataModule(sets, config.data, seed=config.seed, filling=module.filling)
-    launcher = _trainer(config, len(sets.train), callbacks=[], loggers=[]).strategy.launcher  # refused before any work
-    # The processes meet before they have a folder, unless the Trainer is to spawn them for the fit alone.
-    alone = {"devices": 1} if launcher and launcher.is_interactive_compatible else {}
+    _trainer(config, len(sets.train), callbacks=[], loggers=[])  # refused before there is a folder
+    # The processes meet before they have one, unless the Trainer is to start them for the fit alone.
+    alone = {"devices": 1} if config.trainer.strategy.startswith(("ddp_spawn", "ddp_fork", "ddp_notebook")) else {}
     fabric = fabric_for(config.trainer.model_copy(update={"strategy": "auto", **alone}))
 
     run = Run.of_training(config, sets, module.network, final)
