@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from robustlit.data.classes import check_names, numbered, positions_of
+from robustlit.data.digests import LARGE_BYTES, is_settled, with_spread
 from robustlit.data.imageset import ImageSet
 from robustlit.data.stores import file_stamp
 from robustlit.errors import InputError
@@ -20,6 +21,7 @@ from robustlit.settings.data import MAX_SIDE
 
 MAX_CLASSES = 100_000
 _ROUNDING = 1e-5
+_MAPPED_DIGESTS: dict[str, str] = {}
 
 
 @dataclass(eq=False)
@@ -39,14 +41,19 @@ class ArrayReader:
         _, channels, height, width = self._channels_first(self.pixels[:1]).shape
         return channels, height, width
 
-    def digest(self) -> str:
-        state = sha256(repr((self.pixels.shape, self.pixels.dtype.str, self.channels_last, self.white)).encode())
-        if mapping := self._mapping():
-            state.update(repr((mapping, file_stamp(mapping["filename"]))).encode())
-        else:
-            for start in range(0, len(self.pixels), 256):
-                state.update(np.ascontiguousarray(self.pixels[start : start + 256]).data)
-        return state.hexdigest()
+    def digest(self, needed: Tensor | None = None) -> str:
+        header = repr((self.pixels.shape, self.pixels.dtype.str, self.channels_last, self.white))
+        if not (mapping := self._mapping()):
+            return _digest(header, self.pixels)
+        if needed is not None and self.pixels.nbytes > LARGE_BYTES:
+            return _digest(header, self.pixels, with_spread(needed, len(self.pixels)))
+        stamp = file_stamp(mapping["filename"])
+        # A map that can be written to may differ from its file.
+        if self.pixels.flags.writeable or not is_settled([stamp]):
+            return _digest(header, self.pixels)
+        if (state := repr((header, mapping, stamp))) not in _MAPPED_DIGESTS:
+            _MAPPED_DIGESTS[state] = _digest(header, self.pixels)
+        return _MAPPED_DIGESTS[state]
 
     def __getstate__(self) -> dict[str, Any]:
         # A loader worker maps the file again, rather than being sent a copy of it.
@@ -131,6 +138,14 @@ def read_labels(labels: np.ndarray, classes: Sequence[str] | None, name: str) ->
         if not 0 <= extreme < count:
             raise InputError(f"{name}: label {extreme} is out of range; labels run from 0 to at most {count - 1:,}")
     return torch.from_numpy(labels.astype(np.int64)), names or numbered(int(labels.max()) + 1)
+
+
+def _digest(header: str, pixels: np.ndarray, rows: list[int] | None = None) -> str:
+    state = sha256(header.encode())
+    for start in range(0, len(pixels if rows is None else rows), 256):
+        part = slice(start, start + 256)
+        state.update(np.ascontiguousarray(pixels[part if rows is None else rows[part]]).data)
+    return state.hexdigest()
 
 
 def _has_channels_last(shape: tuple[int, ...], name: str, *, is_tensor: bool) -> bool:

@@ -129,8 +129,8 @@ class _Block:
     def __call__(self, indices: Tensor) -> Tensor:
         return self.whole.read(indices + self.start)
 
-    def digest(self) -> str:
-        return f"{self.whole.digest()}+{self.start}"
+    def digest(self, needed: Tensor | None = None) -> str:
+        return f"{self.whole.digest(None if needed is None else needed + self.start)}+{self.start}"
 
 
 def _cifar_c(folder: Path, clean: ImageSet) -> Sets:

@@ -15,6 +15,7 @@ import torch
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from robustlit.data.digests import Listing
 from robustlit.data.geometry import Preprocessing, Shape, plan_crop, with_channels
 from robustlit.data.stores import Store, reading
 from robustlit.errors import InputError
@@ -49,6 +50,8 @@ class FileReader:
     to: Preprocessing
     imagenet: bool = False
     """Ignore EXIF rotation and transparency, as the loaders behind every published ImageNet figure do."""
+    labelling: str = ""
+    """A hash of the files' classes: a file that moves to another class may keep its place in the order."""
 
     def __call__(self, indices: Tensor) -> Tensor:
         shape = self.to.shape or self.survey.shape
@@ -66,11 +69,9 @@ class FileReader:
             list((pool.map if threads > 1 else map)(decode, range(len(names))))
         return images
 
-    def digest(self) -> str:
-        state = sha256(repr((self.to, self.survey, self.imagenet)).encode())
-        for name in self.names:
-            state.update(repr((name, self.store.stamp(name))).encode())
-        return state.hexdigest()
+    def digest(self, needed: Tensor | None = None) -> str:
+        content = Listing(self.store, self.names).digest(needed)
+        return sha256(repr((self.to, self.survey, self.imagenet, self.labelling, content)).encode()).hexdigest()
 
     def _decode(self, name: str, shape: Shape) -> np.ndarray:
         channels, rows, columns = shape

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from hashlib import sha256
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -70,7 +71,8 @@ def file_set(
     labels, _ = positions_of([entry.label for entry in entries], classes, str(store.path))
     labels, order = labels.sort(stable=True)
     names = tuple(entries[row].file for row in order.tolist())
-    reader = FileReader(store, names, survey(store, names), Preprocessing(), imagenet=are_wnids(classes))
+    labelling = sha256(ascii((classes, labels.tolist())).encode()).hexdigest()
+    reader = FileReader(store, names, survey(store, names), Preprocessing(), are_wnids(classes), labelling)
     origin: dict[str, object] = {"name": store.path.stem, "path": str(store.path), "split": split, "notes": list(notes)}
     if reader.imagenet and re.fullmatch("[1-5]", store.path.name):  # one severity of ImageNet-C
         origin["pixel_for_pixel"] = True

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from robustlit.data.digests import Digest
 from robustlit.seeding import generator_for
 
 
@@ -35,8 +36,8 @@ class ImageSet:
     indices: Tensor
     classes: tuple[str, ...]
     shape: tuple[int, int, int]
-    digest: Callable[[], str]
-    """A hash that changes whenever what ``read`` returns does."""
+    digest: Digest
+    """Changes whenever what ``read`` returns does, and not with where or when the images were stored."""
     origin: Mapping[str, Any] = field(default_factory=dict)
     """For the report, as JSON values: ``name``, ``path``, ``split``, and ``notes`` on what was adapted or dropped."""
     competing: tuple[int, ...] | None = None

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from robustlit.data.classes import match_classes
 from robustlit.data.decoding import FileReader
+from robustlit.data.digests import Digest
 from robustlit.data.geometry import Preprocessing, fit_tensor
 from robustlit.data.imageset import ImageSet
 from robustlit.errors import InputError
@@ -20,14 +21,14 @@ _IMAGENET_CROP, _IMAGENET_RESIZE = (224, 224), 256
 @dataclass(frozen=True, eq=False)
 class _Fitted:
     read: Callable[[Tensor], Tensor]
-    source_digest: Callable[[], str]
+    source_digest: Digest
     to: Preprocessing
 
     def __call__(self, indices: Tensor) -> Tensor:
         return fit_tensor(self.read(indices), self.to)
 
-    def digest(self) -> str:
-        return sha256(repr((self.source_digest(), self.to)).encode()).hexdigest()
+    def digest(self, needed: Tensor | None = None) -> str:
+        return sha256(repr((self.source_digest(needed), self.to)).encode()).hexdigest()
 
 
 def match_to_model(

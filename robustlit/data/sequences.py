@@ -18,6 +18,7 @@ from robustlit.data.corrupted import (
     published_folder,
     subfolders,
 )
+from robustlit.data.digests import Listing
 from robustlit.data.geometry import Shape, with_channels
 from robustlit.data.imageset import ImageSet
 from robustlit.data.matching import check_published_size
@@ -58,9 +59,8 @@ class _VideoReader:
         pixels = torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2).contiguous()
         return with_channels(pixels / 255, self.shape[0])
 
-    def digest(self) -> str:
-        stamps = [(name, self.folder.stamp(name)) for name in self.names]
-        return sha256(repr((self.shape, stamps)).encode()).hexdigest()
+    def digest(self, needed: Tensor | None = None) -> str:
+        return sha256(repr((self.shape, Listing(self.folder, self.names).digest(needed))).encode()).hexdigest()
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +83,11 @@ class SequenceSet:
     def frames(self, row: int) -> Tensor:
         """(F, C, H, W) float32 in [0, 1], decoded now."""
         return self._videos.frames(int(self.indices[row]))
+
+    def digest(self) -> str:
+        """Of the sequences in this sample, and their labels."""
+        state = (self.stills.digest(self.indices), self.indices.tolist(), self.labels.tolist())
+        return sha256(repr(state).encode()).hexdigest()
 
     def sample(self, limit: int | None, *, seed: int) -> SequenceSet:
         return replace(self, stills=self.stills.sample(limit, seed=seed))

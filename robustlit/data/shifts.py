@@ -31,8 +31,8 @@ class _Augmented:
         seeds = [derive_seed(self.seed, "shift", index) for index in indices.tolist()]
         return self.augmentation(self.source.read(indices), seeds)
 
-    def digest(self) -> str:
-        state = (self.source.digest(), self.recipe, self.seed, version("albumentations"))
+    def digest(self, needed: Tensor | None = None) -> str:
+        state = (self.source.digest(needed), self.recipe, self.seed, version("albumentations"))
         return sha256(repr(state).encode()).hexdigest()
 
 

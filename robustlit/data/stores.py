@@ -2,11 +2,12 @@
 
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 from zipfile import BadZipFile, ZipFile
 
 from robustlit.errors import InputError
@@ -24,6 +25,16 @@ _SYSTEM_FILES = {
 }
 
 
+class Stamp(NamedTuple):
+    """Changes when a file does, without reading it. A copy has another."""
+
+    size: int
+    changed: int
+    """In nanoseconds. It moves even when a tool puts the old modification time back."""
+    modified: int
+    inode: int
+
+
 @dataclass(frozen=True)
 class Folder:
     path: Path
@@ -39,9 +50,8 @@ class Folder:
             _check_size(path, os.fstat(file.fileno()).st_size)
             return file.readall()
 
-    def stamp(self, name: str) -> tuple[int, ...]:
-        """Changes when the file does, without reading it."""
-        return file_stamp(self.path / name)
+    def stamps(self, names: Iterable[str]) -> list[Stamp]:
+        return [file_stamp(f"{self.path}/{name}") for name in names]
 
     def _walk(self, prefix: str) -> Iterator[str]:
         if prefix.count("/") > MAX_DEPTH:
@@ -70,9 +80,9 @@ class Archive:
             _check_size(self.path / name, archive.getinfo(name).file_size)
             return archive.read(name)
 
-    def stamp(self, name: str) -> tuple[int, ...]:
-        member = self._zip().getinfo(name)
-        return member.file_size, member.CRC
+    def stamps(self, names: Iterable[str]) -> list[Stamp]:
+        archive, whole = self._zip(), file_stamp(self.path)
+        return [whole._replace(size=archive.getinfo(name).file_size) for name in names]
 
     def _zip(self) -> ZipFile:
         return _open_zip(self.path, file_stamp(self.path), os.getpid())
@@ -81,11 +91,10 @@ class Archive:
 Store = Folder | Archive
 
 
-def file_stamp(path: Path) -> tuple[int, ...]:
-    # The change time moves even when a tool puts the old modification time back.
+def file_stamp(path: Path | str) -> Stamp:
     with reading(path):
-        status = path.stat()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        status = os.stat(path)  # noqa: PTH116
+    return Stamp(status.st_size, status.st_ctime_ns, status.st_mtime_ns, status.st_ino)
 
 
 def is_stray(name: str) -> bool:
@@ -105,7 +114,7 @@ def reading(path: Path | str) -> Iterator[None]:
 
 
 @lru_cache(maxsize=16)
-def _open_zip(path: Path, _stamp: tuple[int, ...], _process: int) -> ZipFile:
+def _open_zip(path: Path, _stamp: Stamp, _process: int) -> ZipFile:
     """One handle for each process, because forked loader workers would share a file position."""
     return ZipFile(path)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from hashlib import sha256
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from robustlit.corruptions import FAMILIES, corrupt
 from robustlit.data import Batch, ImageSet, Preprocessing, load_corrupted_sets
+from robustlit.data.digests import Digest
 from robustlit.evaluation.plan import Plan
 from robustlit.seeding import generator_for
 from robustlit.settings.data import SourceSettings
@@ -72,17 +73,21 @@ class NamedSet:
 
     @cached_property
     def digest(self) -> str:
-        """Of the whole set, whatever the sample and the seed of its corruption."""
-        made = (self.maker.family, self.maker.elastic, self.corruption) if self.maker else ()
-        return short_hash(self.images.digest(), self.images.shape, self.images.competing, made)
+        """Of the whole set, whatever the sample and the seed of its corruption. A large set is read only in part."""
+        return self._digest(self.images.indices[:0])
 
     @cached_property
     def fingerprint(self) -> str:
+        """Covers every image that is evaluated, however large the set."""
         indices, order = self.images.indices[: self.count].sort()
         labels = self.images.labels[order]
         return short_hash(
-            self.digest, self.maker and self.maker.seed, indices.numpy().tobytes(), labels.numpy().tobytes()
+            self._digest(indices), self.maker and self.maker.seed, indices.numpy().tobytes(), labels.numpy().tobytes()
         )
+
+    def _digest(self, needed: Tensor) -> str:
+        made = (self.maker.family, self.maker.elastic, self.corruption) if self.maker else ()
+        return short_hash(self.images.digest(needed), self.images.shape, self.images.competing, made)
 
 
 @dataclass(frozen=True)
@@ -112,7 +117,7 @@ class Suite:
 
         def named(name: str, kind: Any, images: ImageSet, limit: int | None, **more: Any) -> NamedSet:
             chosen = images.sample(min(filter(None, (limit, cap)), default=None), seed=settings.seed)
-            chosen = replace(_sample_first(chosen, sample, settings.seed), digest=cache(images.digest))
+            chosen = replace(_sample_first(chosen, sample, settings.seed), digest=_remembered(images.digest))
             return NamedSet(name, kind, chosen, len(images), len(chosen), len(chosen) * plan.measures, **more)
 
         def corrupted(whole: NamedSet, corruption: Corruption, **more: Any) -> NamedSet:
@@ -150,6 +155,18 @@ class Suite:
     @property
     def corrupted(self) -> list[NamedSet]:
         return [named for named in self.sets if named.corruption]
+
+
+def _remembered(digest: Digest) -> Digest:
+    """Every generated set asks for the clean set's."""
+    known: dict[bytes | None, str] = {}
+
+    def ask(needed: Tensor | None = None) -> str:
+        if (key := None if needed is None else needed.numpy().tobytes()) not in known:
+            known[key] = digest(needed)
+        return known[key]
+
+    return ask
 
 
 def _sample_first(images: ImageSet, size: int, seed: int) -> ImageSet:
