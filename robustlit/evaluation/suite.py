@@ -15,7 +15,7 @@ from robustlit.corruptions import FAMILIES, corrupt
 from robustlit.data import Batch, ImageSet, Preprocessing, load_corrupted_sets
 from robustlit.data.digests import Digest
 from robustlit.evaluation.plan import Plan
-from robustlit.seeding import generator_for
+from robustlit.evaluation.sampling import sample_first, sample_for, stand_ins
 from robustlit.settings.data import SourceSettings
 from robustlit.settings.evaluation import CorruptionSettings
 
@@ -66,6 +66,12 @@ class NamedSet:
     """How many of those to certify and attack."""
     corruption: Corruption | None = None
     maker: CorruptionMaker | None = None
+    stand_ins: int = 0
+    """How many of ``images``, from the last, are outside the sample and there to play a scenario's rare sources."""
+
+    @property
+    def sample(self) -> ImageSet:
+        return self.images.subset(slice(len(self.images) - self.stand_ins))
 
     def finish(self, batch: Batch) -> Batch:
         """This set's version of a batch of ``images``."""
@@ -116,17 +122,31 @@ class Suite:
         sample = corruptions.sample if sampled else 0
 
         def named(name: str, kind: Any, images: ImageSet, limit: int | None, **more: Any) -> NamedSet:
-            chosen = images.sample(min(filter(None, (limit, cap)), default=None), seed=settings.seed)
-            chosen = replace(_sample_first(chosen, sample, settings.seed), digest=_remembered(images.digest))
-            return NamedSet(name, kind, chosen, len(images), len(chosen), len(chosen) * plan.measures, **more)
+            games, seed = plan.named_games, settings.seed
+            chosen = sample_for(games, images, min(filter(None, (limit, cap)), default=None), seed=seed)
+            chosen = sample_first(chosen, sample, seed)
+            extra = stand_ins(() if cap or kind == "corruption" else games, images, chosen, seed=seed)
+            labels, indices = torch.cat([chosen.labels, extra.labels]), torch.cat([chosen.indices, extra.indices])
+            chosen = replace(chosen, labels=labels, indices=indices, digest=_remembered(images.digest))
+            if len(extra):
+                chosen = chosen.noting(f"{len(extra):,} images outside the sample play a scenario's rare sources")
+            counts = len(images), len(chosen), len(chosen) * plan.measures
+            return NamedSet(name, kind, chosen, *counts, stand_ins=len(extra), **more)
 
         def corrupted(whole: NamedSet, corruption: Corruption, **more: Any) -> NamedSet:
             name = f"corruptions/{corruption.name}/{corruption.severity}"
             # A smoothed classifier's every answer is costly, so there the sample holds for accuracy too.
-            count = min(sample, whole.count) if plan.sigma else whole.count
-            measured = min(sample, whole.measured) * corruptions.measure
+            count = min(sample, len(whole.sample)) if plan.sigma else len(whole.sample)
+            measured = min(sample, whole.measured, count) * corruptions.measure
             return replace(
-                whole, name=name, kind="corruption", corruption=corruption, count=count, measured=measured, **more
+                whole,
+                name=name,
+                kind="corruption",
+                corruption=corruption,
+                count=count,
+                measured=measured,
+                stand_ins=0,
+                **more,
             )
 
         sets = [named("clean", "clean", clean, source.limit)]
@@ -167,19 +187,6 @@ def _remembered(digest: Digest) -> Digest:
         return known[key]
 
     return ask
-
-
-def _sample_first(images: ImageSet, size: int, seed: int) -> ImageSet:
-    """Move a sample to the front. Every image is as likely to be in it, and classes keep their shares."""
-    if not 0 < size < len(images):
-        return images
-    generator = generator_for(seed, "measured")
-    shuffled = torch.randperm(len(images), generator=generator)
-    by_class = shuffled[images.labels[shuffled].argsort(stable=True)]
-    start = torch.randint(len(images), (), generator=generator)
-    later = torch.ones(len(images), dtype=torch.bool)
-    later[by_class[(start + torch.arange(size) * len(images)) // size]] = False
-    return images.subset(later.argsort(stable=True))
 
 
 def short_hash(*parts: object) -> str:
