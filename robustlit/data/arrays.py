@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,13 @@ from torch import Tensor
 from robustlit.data.classes import check_names, numbered, positions_of
 from robustlit.data.digests import LARGE_BYTES, is_settled, with_spread
 from robustlit.data.imageset import ImageSet
+from robustlit.data.scale import UNSTATED, Levels, Scale, Storage, depth_of
 from robustlit.data.stores import file_stamp
 from robustlit.errors import InputError
-from robustlit.settings.data import MAX_SIDE
+from robustlit.settings.data import MAX_SIDE, SourceSettings
 
 MAX_CLASSES = 100_000
-_ROUNDING = 1e-5
+_STORAGES: dict[str, Storage] = {"uint8": "uint8", "uint16": "uint16"}
 _MAPPED_DIGESTS: dict[str, str] = {}
 
 
@@ -34,7 +35,7 @@ class ArrayReader:
     def __call__(self, indices: Tensor) -> Tensor:
         chosen = self._channels_first(self.pixels[indices.cpu().numpy()])
         images = torch.from_numpy(chosen.astype(np.float32, order="C"))
-        return images.clamp_(0, 1) if self.white == 1 else images.div_(self.white)
+        return images.div_(self.white).clamp_(0, 1)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -84,25 +85,48 @@ def from_arrays(
     classes: Sequence[str] | None = None,
     name: str = "arrays",
     channels_last: bool | None = None,
+    white: int | None = None,
 ) -> ImageSet:
     """A set over NumPy arrays or tensors, which are not copied.
 
-    Images are (N, H, W), (N, C, H, W) or (N, H, W, C): integers from 0 to 255, uint16, or floats in [0, 1].
+    Images are (N, H, W), (N, C, H, W) or (N, H, W, C): integers from 0 to 255, 16-bit values, or floats in [0, 1].
+    Any other scale needs ``white``, the value of full brightness.
     Labels are (N,) or (N, 1) whole numbers or names, or (N, K) one-hot rows.
     """
+    scale = Scale(SourceSettings.parse({"white": white}).white)
+    return array_set(images, labels, classes=classes, name=name, channels_last=channels_last, scale=scale)
+
+
+def array_set(
+    images: Any,
+    labels: Any,
+    *,
+    classes: Sequence[str] | None = None,
+    name: str = "arrays",
+    channels_last: bool | None = None,
+    scale: Scale = UNSTATED,
+    other_splits: Callable[[], Iterable[Levels]] = tuple,
+) -> ImageSet:
     pixels = as_array(images, f"{name}: the images")
     if pixels.ndim and not pixels.size:
         raise InputError(f"{name} is empty: it holds no images")
     if channels_last is None:
         channels_last = _has_channels_last(pixels.shape, name, is_tensor=isinstance(images, Tensor))
-    reader = ArrayReader(pixels, channels_last, _white(pixels, name))
+    levels = levels_of(pixels, scale, name)
+    reader = ArrayReader(pixels, channels_last, scale.white(levels, name, other_splits))
     if max(reader.shape) > MAX_SIDE:
         raise InputError(f"{name}: images of shape {reader.shape} are past the limit of {MAX_SIDE} pixels a side")
     given = as_array(labels, f"{name}: the labels")
     if given.shape[:1] != pixels.shape[:1]:
         raise InputError(f"{name} has {len(pixels):,} images, but labels of shape {given.shape}")
     positions, names = read_labels(given, classes, name)
-    return ImageSet(reader, positions, torch.arange(len(pixels)), names, reader.shape, reader.digest, {"name": name})
+    found = ImageSet(reader, positions, torch.arange(len(pixels)), names, reader.shape, reader.digest, {"name": name})
+    by_name = classes is None and are_names(given)
+    return replace(found, naming="sorted" if by_name else "listed", depth=depth_of(levels, reader.white))
+
+
+def are_names(labels: np.ndarray) -> bool:
+    return labels.dtype.kind in "US" or (labels.dtype.kind == "O" and isinstance(labels.flat[0], str | bytes))
 
 
 def as_array(values: Any, what: str) -> np.ndarray:
@@ -164,25 +188,12 @@ def _has_channels_last(shape: tuple[int, ...], name: str, *, is_tensor: bool) ->
     )
 
 
-def _white(pixels: np.ndarray, name: str) -> int:
-    """The value that stands for full brightness."""
+def levels_of(pixels: np.ndarray, scale: Scale, name: str) -> Levels:
     if pixels.dtype.kind not in "biuf":
         raise InputError(f"{name}: images must be uint8 or floats in [0, 1], not {pixels.dtype}")
-    if pixels.dtype == np.uint8 and pixels[:64].max() > 1:  # spares a pass over a mapped file
-        return 255
-    low, high = float(pixels.min()), float(pixels.max())
-    if not np.isfinite([low, high]).all():
-        raise InputError(f"{name}: the images contain NaN or infinite values")
-    outside = f"{name}: pixels run from {low:g} to {high:g}, outside"
-    if pixels.dtype.kind in "bf":
-        if low < -_ROUNDING or high > 1 + _ROUNDING:
-            cure = "divide them by 255" if low >= 0 and 16 < high <= 255 else "leave normalisation to the network"
-            raise InputError(f"{outside} [0, 1]; {cure}")
-        return 1
-    if high == 1 and low >= 0:
-        raise InputError(f"{name}: integer pixels run from 0 to 255, but these are only 0 and 1; give them as floats")
-    if pixels.dtype.name == "uint16" and high > 255:
-        return 65535
-    if low < 0 or high > 255:
-        raise InputError(f"{outside} 0 to 255")
-    return 255
+    if pixels.dtype == np.uint8 and not scale.doubts_bytes and pixels[:64].max() > 1:  # spares a pass over a file
+        return Levels("uint8", 0, 255)
+    storage = "floats" if pixels.dtype.kind in "bf" else _STORAGES.get(pixels.dtype.name, "other integers")
+    if storage == "uint16" and (high := pixels[:64].max()) >= 2**15 and not scale.stated and not scale.precedent:
+        return Levels(storage, 0, float(high))
+    return Levels(storage, float(pixels.min()), float(pixels.max()))

@@ -22,7 +22,7 @@ def numbered(count: int) -> tuple[str, ...]:
 def in_order(names: Iterable[str]) -> tuple[str, ...]:
     """Numbers by value; anything else as torchvision's ``ImageFolder`` sorts it, to suit models trained that way."""
     distinct = sorted(set(names))
-    return tuple(sorted(distinct, key=int) if _are_numbers(distinct) else distinct)
+    return tuple(sorted(distinct, key=int) if are_numbers(distinct) else distinct)
 
 
 def composed(name: str) -> str:
@@ -67,7 +67,7 @@ def match_classes(images: ImageSet, classes: Sequence[str] | None, *, by_positio
     if (labels < 0).any():
         raise InputError(_why_unknown(images, images.classes[int(images.labels[labels < 0][0])], target))
     competing = images.competing and tuple(sorted(mapping[i] for i in images.competing if mapping[i] >= 0))
-    matched = replace(images, labels=labels, classes=target, competing=competing)
+    matched = replace(images, labels=labels, classes=target, competing=competing, naming="listed")
     return matched.noting(note) if note else matched
 
 
@@ -84,7 +84,7 @@ def _correspondence(images: ImageSet, target: tuple[str, ...], *, by_position: b
     # Position is trusted only if one side has no names at all and both have the same number of classes. Otherwise,
     # 200 classes numbered from 0 would quietly pass for the first 200 of ImageNet's 1,000.
     if len(own) == len(target) and max(by_name) < 0:
-        if _are_positions(own) and not _are_numbers(target):
+        if _are_positions(in_order(own) if images.order else own) and not are_numbers(target):
             return in_place, "the labels have no names, and were taken as positions among the model's classes"
         if _are_positions(target) and own in (CIFAR10, FASHION_MNIST):
             return in_place, "the model's classes have no names, and were taken to be in the set's published order"
@@ -93,11 +93,11 @@ def _correspondence(images: ImageSet, target: tuple[str, ...], *, by_position: b
 
 def _why_unknown(images: ImageSet, name: str, target: tuple[str, ...]) -> str:
     start, count = f"{images.title}:", len(target)
-    if _are_numbers([name]) and _are_positions(target):
+    if are_numbers([name]) and _are_positions(target):
         return f"{start} label {name} is out of range; the model has {count:,} classes, 0 to {count - 1:,}"
     cure = "if they are in the order of the model's outputs, set match=position for this set"
-    if _are_numbers(images.classes) != _are_numbers(target):
-        whose = "its" if _are_numbers(images.classes) else "the model's"
+    if are_numbers(images.classes) != are_numbers(target):
+        whose = "its" if are_numbers(images.classes) else "the model's"
         sizes = f"its {len(images.classes):,} classes cannot be matched to the model's {count:,}"
         return f"{start} {sizes}, because {whose} classes have no names; {cure}"
     return f"{start} the model has no class {name!r}; {nearest(name, target)}"
@@ -109,12 +109,12 @@ def _is_imagenet_by_another_name(classes: tuple[str, ...]) -> bool:
 
 
 def _fold(name: str) -> str:
-    return str(int(name)) if _are_numbers([name]) else re.sub(r"[\s_]+", " ", composed(name).casefold()).strip()
+    return str(int(name)) if are_numbers([name]) else re.sub(r"[\s_]+", " ", composed(name).casefold()).strip()
 
 
-def _are_numbers(names: Iterable[str]) -> bool:
+def are_numbers(names: Iterable[str]) -> bool:
     return all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names)
 
 
 def _are_positions(names: Sequence[str]) -> bool:
-    return _are_numbers(names) and all(int(name) == index for index, name in enumerate(names))
+    return are_numbers(names) and all(int(name) == index for index, name in enumerate(names))

@@ -51,7 +51,7 @@ def _open_split(name: str, folder: Path, split: str) -> ImageSet:
     classes = CLASSICS[name].classes or tuple(dataset.classes)
     if name == "gtsrb":
         entries = [Entry(Path(file).relative_to(folder).as_posix(), str(label)) for file, label in dataset._samples]
-        images = fit(file_set(Folder(folder), entries, classes, split), Preprocessing(_GTSRB_SHAPE))
+        images = fit(file_set(Folder(folder), {split: entries}, classes, split), Preprocessing(_GTSRB_SHAPE))
     else:
         images = from_arrays(dataset.data, dataset.targets, classes=classes, name=name)
     return images.with_origin(name=name, path=str(folder), split=split)

@@ -11,42 +11,67 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from robustlit.data.arrays import as_array, from_arrays
-from robustlit.data.decoding import plain_image
+from robustlit.data.arrays import array_set, as_array
 from robustlit.data.imageset import ImageSet
-from robustlit.data.loading import load_test_set
+from robustlit.data.loading import open_test_split
 from robustlit.data.masks import apply_mask
+from robustlit.data.ordering import with_order
+from robustlit.data.pictures import plain_image
+from robustlit.data.scale import Scale
+from robustlit.data.screening import screen
 from robustlit.errors import InputError
-from robustlit.settings.data import KNOWN_SETS, DataSettings, HeldOut
+from robustlit.settings.data import KNOWN_SETS, HeldOut, Order, SourceSettings
 
 
-def as_image_set(data: Any, *, held_out: HeldOut | None = None) -> ImageSet:
+def as_image_set(
+    data: Any,
+    *,
+    held_out: HeldOut | None = None,
+    white: int | None = None,
+    order: Order | None = None,
+    like: ImageSet | None = None,
+) -> ImageSet:
     """An ImageSet, ``(images, labels)``, a torch Dataset or DataLoader, or the test split of a path or known name.
 
-    If the path holds the set that ``held_out`` was made for, its test split is the part that was held out.
+    The images that ``held_out``'s training used are left out. ``white`` and ``order`` are the config's keys.
+    Pixels that fill as many bits as those of ``like`` take its scale.
     """
-    if isinstance(data, ImageSet):
-        return data
-    if isinstance(data, str) and data in KNOWN_SETS:
-        return load_test_set(DataSettings(name=data))
+    stated, precedent = {"white": white, "order": order}, like.depth if like else None
     if isinstance(data, str | os.PathLike):
-        return load_test_set(DataSettings(path=os.fspath(data), held_out=held_out))
+        place = {"name": data} if isinstance(data, str) and data in KNOWN_SETS else {"path": os.fspath(data)}
+        return open_test_split(SourceSettings.parse(stated | place), held_out, precedent)
+    source = SourceSettings.parse(stated)
+    images = _in_memory(data, Scale(source.white, (held_out and held_out.depth) or precedent))
+    return with_order(screen(images, held_out), source.order)
+
+
+def _in_memory(data: Any, scale: Scale) -> ImageSet:
+    if isinstance(data, ImageSet):
+        if scale.stated and not (data.depth and data.depth.white == scale.stated):
+            raise InputError("an ImageSet has its scale already: give white where the set is made")
+        return data
     if isinstance(data, DataLoader | Dataset):
-        return apply_mask(_spooled(data), "auto")
+        return apply_mask(_spooled(data, scale), "auto")
     if isinstance(data, tuple | list) and len(data) == 2:
         images, labels = data
-        return from_arrays(_stacked(images), labels)
+        return array_set(_stacked(images), labels, scale=scale)
     kinds = "(images, labels), a Dataset, a DataLoader, a path or the name of a known set"
     raise InputError(f"cannot read images from a {type(data).__name__}; give {kinds}")
 
 
 def _stacked(images: Any) -> Any:
     if isinstance(images, tuple | list) and images and isinstance(images[0], Image.Image):
-        return [np.asarray(plain_image(image)) for image in images]
+        return [_values(plain_image(image)) for image in images]
     return images
 
 
-def _spooled(data: DataLoader | Dataset) -> ImageSet:
+def _values(image: Image.Image) -> np.ndarray:
+    values = np.asarray(image)
+    # Pillow holds some 16-bit files in 32 bits.
+    return values.astype(np.uint16) if image.mode == "I" and 0 <= values.min() <= values.max() < 2**16 else values
+
+
+def _spooled(data: DataLoader | Dataset, scale: Scale) -> ImageSet:
     """Read once into a temporary file: memory stays flat, and random transforms cannot differ between measures."""
     source = data.dataset if isinstance(data, DataLoader) else data
     name, labels, layout, tensors = type(source).__name__, [], None, False
@@ -63,7 +88,7 @@ def _spooled(data: DataLoader | Dataset) -> ImageSet:
         file.flush()
         mapped = np.memmap(file, layout[1], "c").reshape(-1, *layout[0])
     images = torch.from_numpy(mapped) if tensors else np.asarray(mapped)
-    return from_arrays(images, np.concatenate(labels), classes=_class_names(source), name=name)
+    return array_set(images, np.concatenate(labels), classes=_class_names(source), name=name, scale=scale)
 
 
 def _batches(data: Any) -> Iterator[tuple[Any, Any]]:

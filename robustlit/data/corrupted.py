@@ -8,15 +8,16 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from robustlit.data.arrays import from_arrays
+from robustlit.data.arrays import array_set
 from robustlit.data.classes import in_order, numbered, positions_of
-from robustlit.data.decoding import FileReader, is_image, survey
+from robustlit.data.decoding import FileReader, find_whites, is_image, survey
 from robustlit.data.downloads import locate
 from robustlit.data.geometry import Preprocessing
 from robustlit.data.imageset import ImageSet
 from robustlit.data.matching import AS_IT_IS, match_to_model
 from robustlit.data.names import CIFAR10, are_wnids
 from robustlit.data.npz import map_npy
+from robustlit.data.scale import Scale
 from robustlit.data.stores import Folder, is_stray, reading
 from robustlit.errors import InputError, nearest
 from robustlit.progress import progress_bar
@@ -86,11 +87,12 @@ def by_name(folders: list[Path]) -> dict[str, Path]:
 def _read_layout(folder: Path, clean: ImageSet) -> tuple[Family, Sets]:
     found = list(find_folders(folder, lambda inner: _family_of(inner) is not None))
     families = {_family_of(inner) for inner in found}
+    scale = Scale(precedent=clean.depth)
     if families == {"imagenet_c"}:
-        return "imagenet_c", _imagenet_c(by_name(found))
-    if families == {"mnist_c"} and (sets := _mnist_c(by_name(found))):
+        return "imagenet_c", _imagenet_c(by_name(found), scale)
+    if families == {"mnist_c"} and (sets := _mnist_c(by_name(found), scale)):
         return "mnist_c", sets
-    if families == {"cifar_c"} and len(found) == 1 and (sets := _cifar_c(found[0], clean)):
+    if families == {"cifar_c"} and len(found) == 1 and (sets := _cifar_c(found[0], clean, scale)):
         return "cifar_c", sets
     if len(found) > 1:
         raise InputError(f"{folder} holds more than one corrupted set; give the folder of one")
@@ -106,13 +108,14 @@ def _family_of(folder: Path) -> Family | None:
     return "imagenet_c" if any((folder / str(severity)).is_dir() for severity in _SEVERITIES) else None
 
 
-def _mnist_c(folders: dict[str, Path]) -> Sets:
+def _mnist_c(folders: dict[str, Path], scale: Scale) -> Sets:
     return {
-        (name, 1): from_arrays(
+        (name, 1): array_set(
             map_npy(folder / "test_images.npy"),
             map_npy(folder / "test_labels.npy"),
             classes=numbered(10),
             name=str(folder),
+            scale=scale,
         ).with_origin(name="mnist_c", path=str(folder), split="test")
         for name, folder in folders.items()
         if name != "identity"  # the clean set
@@ -133,7 +136,7 @@ class _Block:
         return f"{self.whole.digest(None if needed is None else needed + self.start)}+{self.start}"
 
 
-def _cifar_c(folder: Path, clean: ImageSet) -> Sets:
+def _cifar_c(folder: Path, clean: ImageSet, scale: Scale) -> Sets:
     labels = map_npy(folder / "labels.npy")
     blocks = labels.reshape(5, -1) if labels.size and labels.size % 5 == 0 else None
     if blocks is None or (blocks != blocks[0]).any():
@@ -146,7 +149,7 @@ def _cifar_c(folder: Path, clean: ImageSet) -> Sets:
     for file in sorted(folder.glob("*.npy")):
         if file.stem == "labels" or is_stray(file.name):
             continue
-        whole = from_arrays(map_npy(file), labels, classes=classes, name=str(file))
+        whole = array_set(map_npy(file), labels, classes=classes, name=str(file), scale=scale)
         first = whole.subset(slice(count)).with_origin(name=name, path=str(file), split="test")
         for severity in _SEVERITIES:
             block = _Block(whole, (severity - 1) * count)
@@ -154,7 +157,7 @@ def _cifar_c(folder: Path, clean: ImageSet) -> Sets:
     return sets
 
 
-def _imagenet_c(folders: dict[str, Path]) -> Sets:
+def _imagenet_c(folders: dict[str, Path], scale: Scale) -> Sets:
     places = {(name, level): folder / str(level) for name, folder in folders.items() for level in _SEVERITIES}
     places = {key: place for key, place in places.items() if place.is_dir()}
     sets = {}
@@ -169,7 +172,10 @@ def _imagenet_c(folders: dict[str, Path]) -> Sets:
                 labels, order = labels.sort(stable=True)
                 listings[files] = tuple(files[row] for row in order.tolist()), labels, classes, torch.arange(len(files))
             files, labels, classes, indices = listings[files]
-            reader = FileReader(store, files, survey(store, files, most=8), AS_IT_IS, imagenet=are_wnids(classes))
+            found = survey(store, files, most=8)
+            reader = FileReader(
+                store, files, found, find_whites(store, found, scale), AS_IT_IS, imagenet=are_wnids(classes)
+            )
             if reader.survey.size is None:
                 raise InputError(f"{place} has images of mixed sizes, which no published corrupted set has")
             origin = {"name": "imagenet_c", "path": str(place), "split": "test", "pixel_for_pixel": True}

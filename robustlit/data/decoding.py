@@ -1,33 +1,32 @@
 """Image files, decoded on demand in threads."""
 
-import warnings
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import sha256
-from io import BytesIO
 from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image
 from torch import Tensor
 
 from robustlit.data.digests import Listing
-from robustlit.data.geometry import Preprocessing, Shape, plan_crop, with_channels
-from robustlit.data.stores import Store, reading
+from robustlit.data.geometry import Preprocessing, Shape, padded, plan_crop, with_channels
+from robustlit.data.pictures import MAX_PIXELS, opened, storage_of, stored_values, without_pillow_warnings
+from robustlit.data.scale import Levels, Scale, Storage, check_range, depth_of
+from robustlit.data.stores import Store
 from robustlit.errors import InputError
+from robustlit.settings.data import Depth
 
-MAX_PIXELS = 80_000_000
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
     *(".ppm", ".pgm", ".pbm", ".pnm"),
 )
-# Pillow would otherwise hand a PostScript file with any suffix to Ghostscript.
-_FORMATS = ("JPEG", "PNG", "BMP", "PPM", "GIF", "TIFF", "WEBP", "AVIF")
 _SURVEYED = 512
+_DECODED_FOR_LEVELS = 64
 _LARGEST_COMMON_SIDE = 224
 _LARGEST_KEPT_SIDE = 1024
 
@@ -40,6 +39,17 @@ class Survey(NamedTuple):
     size: tuple[int, int] | None
     """Their (H, W), if they all have the same."""
     colour: bool
+    examples: Mapping[Storage, Sequence[str]]
+    lossless: bool
+
+
+class Whites(NamedTuple):
+    """The value of white in each kind of file that a survey met."""
+
+    found: Mapping[Storage, int]
+    scale: Scale
+    """For a file of another kind."""
+    depth: Depth | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +57,7 @@ class FileReader:
     store: Store
     names: tuple[str, ...]
     survey: Survey
+    whites: Whites
     to: Preprocessing
     imagenet: bool = False
     """Ignore EXIF rotation and transparency, as the loaders behind every published ImageNet figure do."""
@@ -65,84 +76,99 @@ class FileReader:
         # Tiny files are decoded faster than threads can hand the interpreter to one another.
         tiny = self.survey.size is not None and max(self.survey.size) <= 64
         threads = 1 if tiny else min(torch.get_num_threads(), 16)
-        with _without_pillow_warnings(), ThreadPoolExecutor(threads) as pool:
+        with without_pillow_warnings(), ThreadPoolExecutor(threads) as pool:
             list((pool.map if threads > 1 else map)(decode, range(len(names))))
         return images
 
     def digest(self, needed: Tensor | None = None) -> str:
-        content = Listing(self.store, self.names).digest(needed)
-        return sha256(repr((self.to, self.survey, self.imagenet, self.labelling, content)).encode()).hexdigest()
+        reading = (self.to, self.survey.shape, dict(self.whites.found), self.imagenet, self.labelling)
+        return sha256(repr((reading, Listing(self.store, self.names).digest(needed))).encode()).hexdigest()
+
+    def original(self, name: str) -> Image.Image | np.ndarray:
+        """A file at its own size: an 8-bit image, or (H, W, C) floats in [0, 1]."""
+        storage, values = stored_values(self.store, name, as_shown=not self.imagenet)
+        white = self.whites.found.get(storage)
+        if storage == "uint8" and white in (None, 255):
+            return values
+        path, pixels = f"{self.store.path}/{name}", np.atleast_3d(np.asarray(values, np.float32))
+        levels = _levels(storage, pixels)
+        check_range(levels, white := white or self.whites.scale.white(levels, path), path)
+        pixels = (pixels / white).clip(0, 1)
+        return pixels[..., :3] * pixels[..., 3:] + (1 - pixels[..., 3:]) if pixels.shape[2] == 4 else pixels
 
     def _decode(self, name: str, shape: Shape) -> np.ndarray:
         channels, rows, columns = shape
-        with _opened(self.store, name) as image:
-            image.load()
-            if not self.imagenet:
-                ImageOps.exif_transpose(image, in_place=True)
-            image = plain_image(image, flatten=not self.imagenet)
-        crop = plan_crop(image.height, image.width, shape, self.to.resize)
+        original = self.original(name)
+        deep = isinstance(original, np.ndarray)
+        planes = (
+            [original] if isinstance(original, Image.Image) else [*map(Image.fromarray, np.moveaxis(original, 2, 0))]
+        )
+        width, height = planes[0].size
+        crop = plan_crop(height, width, shape, self.to)
         if crop.width * crop.height > MAX_PIXELS:
-            raise InputError(f"{self.store.path / name} is too long and thin to resize: {image.height}x{image.width}")
-        if (crop.width, crop.height, columns, rows) != (*image.size, *image.size):
-            image = image.resize((crop.width, crop.height), Image.Resampling[self.to.interpolation.upper()])
-            image = image.crop((crop.left, crop.top, crop.left + columns, crop.top + rows))
-        pixels: np.ndarray = np.atleast_3d(np.asarray(image, dtype=np.float32)).transpose(2, 0, 1)
-        pixels = pixels.clip(0, 1) if image.mode == "F" else pixels / 255
-        return pixels if len(pixels) in (1, channels) else with_channels(torch.from_numpy(pixels), channels).numpy()
+            raise InputError(f"{self.store.path / name} is too long and thin to resize: {height}x{width}")
+        if (crop.width, crop.height, columns, rows) != (width, height, width, height):
+            resampling = Image.Resampling[self.to.interpolation.upper()]
+            planes = [plane.resize((crop.width, crop.height), resampling).crop(crop.box(shape)) for plane in planes]
+        if deep:
+            pixels = np.stack([np.asarray(plane) for plane in planes]).clip(0, 1)
+        else:
+            pixels = np.atleast_3d(np.asarray(planes[0], np.float32)).transpose(2, 0, 1) / 255
+        if len(pixels) in (1, channels) and not self.to.frame:
+            return pixels
+        return padded(with_channels(torch.from_numpy(pixels), channels), crop, shape, self.to.frame).numpy()
 
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
-def survey(store: Store, names: tuple[str, ...], *, most: int = _SURVEYED) -> Survey:
+def survey(store: Store, names: Sequence[str], *, most: int = _SURVEYED) -> Survey:
     """Read the headers of up to ``most`` evenly spread files."""
-    sizes, colour = [], False
-    with _without_pillow_warnings():
-        for name in names[:: -(-len(names) // most)]:
-            with _opened(store, name) as image:
+    sizes, colour, lossless, examples = [], False, True, defaultdict(list)
+    with without_pillow_warnings():
+        for name in _spread(names, most):
+            with opened(store, name) as image:
+                examples[storage_of(image)].append(name)
                 turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8) and image.format != "TIFF"
                 sizes.append(image.size if turned else image.size[::-1])
                 colour = colour or Image.getmodebase(image.mode) != "L"
+                lossless = lossless and image.format in ("PNG", "BMP", "PPM", "GIF")
     size = sizes[0] if len(set(sizes)) == 1 else None
     side = min(median_low(map(min, sizes)), _LARGEST_COMMON_SIDE)
     height, width = size if size and max(size) <= _LARGEST_KEPT_SIDE else (side, side)
-    return Survey((3 if colour else 1, height, width), size, colour)
+    return Survey((3 if colour else 1, height, width), size, colour, dict(examples), lossless)
 
 
-@contextmanager
-def _opened(store: Store, name: str) -> Iterator[Image.Image]:
-    path = f"{store.path}/{name}"
-    too_large = f"{path} is larger than the limit of {MAX_PIXELS // 10**6} megapixels"
-    with reading(path):
-        try:
-            image = Image.open(BytesIO(store.read(name)), formats=_FORMATS)
-        except UnidentifiedImageError:
-            raise InputError(f"cannot read {path}: it is not an image in a known format") from None
-        except Image.DecompressionBombError:
-            raise InputError(too_large) from None
-        if image.width * image.height > MAX_PIXELS:
-            raise InputError(too_large)
-        yield image
+def find_whites(store: Store, found: Survey, scale: Scale, other_splits: Sequence[Sequence[str]] = ()) -> Whites:
+    """``other_splits`` are the names of the set's other files, which share its scale."""
+
+    def others() -> Iterator[Levels]:
+        return (levels for names in other_splits for levels in _sampled_levels(store, survey(store, names), scale))
+
+    own = list(_sampled_levels(store, found, scale))
+    whites = {levels.storage: scale.white(levels, str(store.path), others) for levels in own}
+    depths = filter(None, (depth_of(levels, whites[levels.storage]) for levels in own))
+    return Whites(whites, scale, next(depths, None))
 
 
-def plain_image(image: Image.Image, *, flatten: bool = True) -> Image.Image:
-    """8-bit grey or RGB, or floats in [0, 1] for deeper grey. What is transparent lies on white."""
-    if image.mode.startswith(("I", "F")):
-        white = 1 if image.mode == "F" else 65535
-        values = np.asarray(image, dtype=np.float32) / white
-        if not (values.min() >= 0 and values.max() <= 1):
-            raise ValueError(f"its pixels lie outside [0, {white}]")
-        return Image.fromarray(values)
-    mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
-    if flatten and image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == mode else image.convert(mode)
+def _sampled_levels(store: Store, found: Survey, scale: Scale) -> Iterator[Levels]:
+    for storage, names in sorted(found.examples.items()):
+        ranges = []
+        with without_pillow_warnings():
+            for name in _spread(names, _DECODED_FOR_LEVELS):
+                _, low, high = _levels(
+                    storage, np.atleast_3d(np.asarray(stored_values(store, name, as_shown=False)[1]))
+                )
+                ranges.append((0, 0) if low == high == 1 else (low, high))  # one flat tone is no sign of a mask
+                if storage == "uint8" and high > 1 and not scale.doubts_bytes:
+                    break
+        yield Levels(storage, float(np.min(ranges)), float(np.max(ranges)))
 
 
-@contextmanager
-def _without_pillow_warnings() -> Iterator[None]:
-    """Oversize images are refused here, and damaged EXIF records do not concern the pixels."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module="PIL")
-        yield
+def _levels(storage: Storage, pixels: np.ndarray) -> Levels:
+    return Levels(storage, float(pixels[..., :3].min()), float(pixels[..., :3].max()))
+
+
+def _spread(names: Sequence[str], most: int) -> Sequence[str]:
+    return names[:: -(-len(names) // most)]

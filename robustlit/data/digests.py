@@ -14,7 +14,7 @@ from torch import Tensor
 from robustlit.data.stores import Stamp, Store
 from robustlit.progress import progress_bar
 
-KEY = np.dtype(">u8")
+KEY = np.dtype("<u8")
 """A hash of one file or image."""
 LARGE_BYTES = 2**30
 LARGE_FILES = 20_000

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from pathlib import PurePosixPath
@@ -11,11 +12,12 @@ from typing import NamedTuple
 import torch
 
 from robustlit.data.classes import composed, find_names, in_order, positions_of
-from robustlit.data.decoding import FileReader, is_image, survey
+from robustlit.data.decoding import FileReader, find_whites, is_image, survey
 from robustlit.data.geometry import Preprocessing
 from robustlit.data.imageset import ImageSet, Splits
 from robustlit.data.matching import fit
 from robustlit.data.names import are_wnids, split_named
+from robustlit.data.scale import UNSTATED, Scale
 from robustlit.data.stores import Store
 from robustlit.errors import InputError
 
@@ -32,7 +34,7 @@ class Entry(NamedTuple):
     label: str
 
 
-def open_folders(store: Store, names: list[str]) -> Splits:
+def open_folders(store: Store, names: list[str], scale: Scale) -> Splits:
     """``[split/]class/**/image``, below any number of folders that only wrap it."""
     images = [name for name in names if is_image(name)]
     if odd := next((name for name in names if name.lower().endswith(_UNDECODABLE)), None):
@@ -55,13 +57,19 @@ def open_folders(store: Store, names: list[str]) -> Splits:
     if others := Counter(PurePosixPath(name).suffix or "no suffix" for name in other_files):
         notes.append(f"ignored {others.total():,} other files ({', '.join(sorted(others)[:5])})")
     ordered = in_order(map(composed, classes))
-    return {split: partial(file_set, store, listed, ordered, split, notes) for split, listed in entries.items()}
+    return {split: partial(file_set, store, entries, ordered, split, notes, scale) for split in entries}
 
 
 def file_set(
-    store: Store, entries: Sequence[Entry], classes: tuple[str, ...], split: str, notes: Sequence[str] = ()
+    store: Store,
+    splits: Mapping[str, Sequence[Entry]],
+    classes: tuple[str, ...],
+    split: str,
+    notes: Sequence[str] = (),
+    scale: Scale = UNSTATED,
 ) -> ImageSet:
-    """A set over these files, ordered by class and then by name, of which only some headers are read now."""
+    """A set over one split's files, ordered by class and then by name, of which only a few are read now."""
+    entries = splits[split]
     if _is_cinic(store, entries):
         kept = [entry for entry in entries if not _FROM_CIFAR.search(entry.file)]
         notes = [*notes, f"dropped {len(entries) - len(kept):,} images that CINIC-10 took from CIFAR-10"]
@@ -72,14 +80,18 @@ def file_set(
     labels, order = labels.sort(stable=True)
     names = tuple(entries[row].file for row in order.tolist())
     labelling = sha256(ascii((classes, labels.tolist())).encode()).hexdigest()
-    reader = FileReader(store, names, survey(store, names), Preprocessing(), are_wnids(classes), labelling)
+    found = survey(store, names)
+    others = [[entry.file for entry in listed] for other, listed in splits.items() if other != split and listed]
+    reader = FileReader(
+        store, names, found, find_whites(store, found, scale, others), Preprocessing(), are_wnids(classes), labelling
+    )
     origin: dict[str, object] = {"name": store.path.stem, "path": str(store.path), "split": split, "notes": list(notes)}
     if reader.imagenet and re.fullmatch("[1-5]", store.path.name):  # one severity of ImageNet-C
         origin["pixel_for_pixel"] = True
     if _GTSRB_SHOT.search(names[0]):
         origin["block"] = _GTSRB_TRACK
     images = ImageSet(reader, labels, torch.arange(len(names)), classes, reader.survey.shape, reader.digest, origin)
-    return fit(images, Preprocessing(images.shape))
+    return fit(replace(images, naming="sorted", depth=reader.whites.depth), Preprocessing(images.shape))
 
 
 def _check_classes(store: Store, entries: dict[str, list[Entry]], names: list[str]) -> None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from robustlit.data.digests import Digest
 from robustlit.seeding import generator_for
+from robustlit.settings.data import Depth, HeldOut, Order
 
 
 class Batch(NamedTuple):
@@ -42,6 +43,15 @@ class ImageSet:
     """For the report, as JSON values: ``name``, ``path``, ``split``, and ``notes`` on what was adapted or dropped."""
     competing: tuple[int, ...] | None = None
     """The only classes whose logits compete, where the set's protocol says so (ImageNet-A and -R)."""
+    naming: Literal["listed", "sorted", "outputs"] = "listed"
+    """The order of ``classes`` was given; was made by sorting names; or stands in for a model that states none."""
+    order: Order | None = None
+    """How the user says that names sort."""
+    depth: Depth | None = None
+    published: bool = False
+    """A known set, whose splits stay whole."""
+    held_out: HeldOut | None = None
+    """The record of the training whose images have been left out. Shifts follow it."""
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -1,16 +1,24 @@
 """From settings to the sets that training and evaluation use."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+import torch
+
 from robustlit.data.geometry import Preprocessing
+from robustlit.data.identity import pixel_keys
 from robustlit.data.imageset import ImageSet, Splits
 from robustlit.data.masks import apply_mask
 from robustlit.data.matching import AS_IT_IS, fit, match_to_model
+from robustlit.data.ordering import with_order
+from robustlit.data.record import divide, record_splits, record_whole
+from robustlit.data.screening import screen
 from robustlit.data.sources import open_source
-from robustlit.data.splits import divide, plan_holdout, split_off
+from robustlit.data.splits import split_off
 from robustlit.errors import InputError
-from robustlit.settings.data import DataSettings, HeldOut, SourceSettings
+from robustlit.settings.data import DataSettings, Depth, HeldOut, SourceSettings
 
 
 class TrainingSets(NamedTuple):
@@ -22,22 +30,27 @@ def pin_splits(data: DataSettings, *, seed: int) -> DataSettings:
     """The settings with every split fixed for good. Train with these, and keep them to evaluate that model."""
     seed = seed if data.split_seed is None else data.split_seed
     splits = open_source(data)
-    record = None
-    if _test_split(splits) is None:
-        whole = _whole(splits)
-        record = plan_holdout(whole, data.holdout, seed=seed, block=data.block or whole.origin.get("block"))
+    tested, record = _test_split(splits), None
+    if tested is None or "train" in splits:
+        train = _whole(splits)
+        if tested is None:
+            record = record_whole(data, train, seed=seed)
+        elif data.name:
+            record = HeldOut(name=data.name, root=data.root)
+        else:
+            record = record_splits(data, train, _own_validation(splits), splits[tested]())
+        record = record.model_copy(update={"shape": _sized(data, train).shape or train.shape})
     return data.model_copy(update={"split_seed": seed, "held_out": record})
 
 
 def load_training_sets(data: DataSettings, *, seed: int) -> TrainingSets:
-    """Training and validation images, which share none with each other or with ``load_test_set(data)``."""
+    """Training and validation images. Once pinned, they share none with each other or with ``load_test_set(data)``."""
     splits = open_source(data)
-    tested = _test_split(splits)
-    if tested is None:
+    if _test_split(splits) is None:
         parts = data.held_out and divide(_whole(splits), data.held_out)
         if not parts:
             raise InputError(f"{data.path} has no test split: hold one out first, with robustlit.data.pin_splits")
-        train = parts.rest
+        train = parts.rest.with_origin(split="train")
     elif "train" in splits:
         train = splits["train"]()
     else:
@@ -45,13 +58,15 @@ def load_training_sets(data: DataSettings, *, seed: int) -> TrainingSets:
     if len(train.labels.unique()) < 2:
         raise InputError(f"{train.title} has training images of only one class, {train.classes[train.labels[0]]!r}")
     train = fit(train, _sized(data, train))
-    if tested == "test" and "validation" in splits:
-        return TrainingSets(train, fit(splits["validation"](), Preprocessing(train.shape)))
-    seed = seed if data.split_seed is None else data.split_seed
-    rest, held = split_off(train, data.validation, seed=seed, block=data.block or train.origin.get("block"))
-    if data.validation and not len(held):
-        raise InputError(f"{train.title} has too few images in each class to hold some out for validation")
-    return TrainingSets(rest, held.with_origin(split="validation"))
+    if own := _own_validation(splits):
+        validation = _without(fit(own, Preprocessing(train.shape)), train)
+        if not len(validation):
+            raise InputError(f"{own.title}: its validation split holds only copies of training images; remove it")
+    else:
+        train, validation = _carve_validation(train, data, seed=seed if data.split_seed is None else data.split_seed)
+    return TrainingSets(
+        with_order(train, data.order), replace(with_order(validation, data.order), held_out=data.held_out)
+    )
 
 
 def load_test_set(
@@ -67,17 +82,37 @@ def load_test_set(
     return match_to_model(images, classes=classes, preprocessing=preprocessing, by_position=source.match == "position")
 
 
-def open_test_split(source: SourceSettings, held_out: HeldOut | None) -> ImageSet:
-    splits = open_source(source)
+def open_test_split(source: SourceSettings, held_out: HeldOut | None, precedent: Depth | None = None) -> ImageSet:
+    splits = open_source(source, (held_out and held_out.depth) or precedent)
     split = _test_split(splits)
-    images = splits[split]() if split else _whole(splits)
-    if parts := held_out and divide(images, held_out):
-        images = parts.held
-    elif not split:
+    found = splits[split]() if split else _whole(splits)
+    images = screen(found, held_out, splits.get("train") if split else None)
+    if not split and len(images) == len(found):
         images = images.noting("the set has no test split, so all of its images are used")
-    # Shifts read the record from here, lest one of them be the training folder again.
-    images = images.with_origin(held_out=held_out.model_dump(mode="json")) if held_out else images
-    return apply_mask(images, source.mask)
+    return apply_mask(with_order(images, source.order), source.mask)
+
+
+def _carve_validation(train: ImageSet, data: DataSettings, *, seed: int) -> tuple[ImageSet, ImageSet]:
+    rest, held = split_off(train, data.validation, seed=seed, block=data.block or train.origin.get("block"))
+    if data.validation and not len(held):
+        raise InputError(f"{train.title} has too few images in each class to hold some out for validation")
+    held = held.with_origin(split="validation")
+    if not len(held):
+        return rest, held
+    if len(fresh := _without(held, rest)):
+        return rest, fresh
+    # In a set that holds everything twice, it is the training side that can spare the copies.
+    return _without(rest, held) or rest, held
+
+
+def _without(images: ImageSet, others: ImageSet) -> ImageSet:
+    if images.published:
+        return images
+    return images.subset(torch.from_numpy(~np.isin(pixel_keys(images), pixel_keys(others))))
+
+
+def _own_validation(splits: Splits) -> ImageSet | None:
+    return splits["validation"]() if "test" in splits and "validation" in splits else None
 
 
 def _test_split(splits: Splits) -> str | None:

@@ -1,6 +1,6 @@
 """Bringing a set to a model: its classes, its size and its channels, each change noted for the report."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from robustlit.data.classes import match_classes
 from robustlit.data.decoding import FileReader
-from robustlit.data.digests import Digest
 from robustlit.data.geometry import Preprocessing, fit_tensor
 from robustlit.data.imageset import ImageSet
 from robustlit.errors import InputError
@@ -20,15 +19,21 @@ _IMAGENET_CROP, _IMAGENET_RESIZE = (224, 224), 256
 
 @dataclass(frozen=True, eq=False)
 class _Fitted:
-    read: Callable[[Tensor], Tensor]
-    source_digest: Digest
+    source: ImageSet
     to: Preprocessing
 
     def __call__(self, indices: Tensor) -> Tensor:
-        return fit_tensor(self.read(indices), self.to)
+        return fit_tensor(self.source.read(indices), self.to)
 
     def digest(self, needed: Tensor | None = None) -> str:
-        return sha256(repr((self.source_digest(needed), self.to)).encode()).hexdigest()
+        return sha256(repr((self.source.digest(needed), self.to)).encode()).hexdigest()
+
+
+def unfitted(images: ImageSet) -> ImageSet:
+    """A set of arrays in the size and channels in which it is stored."""
+    while isinstance(images.read, _Fitted):
+        images = replace(images.read.source, labels=images.labels, indices=images.indices)
+    return images
 
 
 def match_to_model(
@@ -63,7 +68,7 @@ def fit(images: ImageSet, to: Preprocessing) -> ImageSet:
         # Files are resampled once, from their own pixels, so an earlier fit and its notes no longer apply.
         own_channels, size = images.read.survey.shape[0], images.read.survey.size
         if size == (rows, columns):
-            to = to._replace(resize=None)
+            to = to._replace(resize=None, frame=None)
         elif images.read.imagenet and (rows, columns) == _IMAGENET_CROP:
             to = to._replace(resize=to.resize or _IMAGENET_RESIZE)
         reader = replace(images.read, to=to)
@@ -73,12 +78,18 @@ def fit(images: ImageSet, to: Preprocessing) -> ImageSet:
         return images
     else:
         own_channels, size = images.shape[0], images.shape[1:]
-        reader = _Fitted(images.read, images.digest, to)
+        reader = _Fitted(images, to)
     if size != (rows, columns):
         before = "mixed sizes" if size is None else f"{size[0]}x{size[1]} pixels"
-        resized = f"to a shorter side of {to.resize}" if to.resize else "in proportion"
-        images = images.noting(f"{_SIZE_NOTE}{before} were resized {resized} and centre-cropped to {rows}x{columns}")
+        images = images.noting(f"{_SIZE_NOTE}{before} were {_resizing(to)} to {rows}x{columns}")
     if own_channels != channels:
         change = "from colour to grey" if channels == 1 else "from grey to colour"
         images = images.noting(f"{_CHANNEL_NOTE}were converted {change}")
     return replace(images, read=reader, digest=reader.digest, shape=(channels, rows, columns))
+
+
+def _resizing(to: Preprocessing) -> str:
+    if to.frame is None:
+        return f"resized {f'to a shorter side of {to.resize}' if to.resize else 'in proportion'} and centre-cropped"
+    verb = {"center": "resized to cover", "squash": "squashed to", "border": "resized to fit"}[to.frame.mode]
+    return f"{verb} {to.frame.size[0]}x{to.frame.size[1]} and centre-cropped or padded"

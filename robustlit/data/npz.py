@@ -2,7 +2,8 @@
 
 import math
 import struct
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from zipfile import ZIP_STORED, ZipFile
@@ -10,10 +11,11 @@ from zipfile import ZIP_STORED, ZipFile
 import numpy as np
 from numpy.lib import format as npy
 
-from robustlit.data.arrays import from_arrays, read_labels
+from robustlit.data.arrays import are_names, array_set, levels_of, read_labels
 from robustlit.data.classes import check_names, in_order
 from robustlit.data.imageset import ImageSet, Splits
 from robustlit.data.names import SPLIT_WORDS
+from robustlit.data.scale import UNSTATED, Levels, Scale
 from robustlit.data.stores import reading
 from robustlit.errors import InputError
 
@@ -22,10 +24,10 @@ _PAIRS = (("x", "y"), ("images", "labels"), ("data", "labels"))
 _NAME_KEYS = ("classes", "class_names", "label_names")
 
 
-def open_npz(path: Path) -> Splits:
+def open_npz(path: Path, scale: Scale = UNSTATED) -> Splits:
     with reading(path), ZipFile(path) as archive:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
-    return array_splits(path, keys, partial(_member, path))
+    return array_splits(path, keys, partial(_member, path), scale)
 
 
 def map_npy(path: Path) -> np.ndarray:
@@ -33,7 +35,7 @@ def map_npy(path: Path) -> np.ndarray:
         return npy.open_memmap(path, mode="r")
 
 
-def array_splits(path: Path, keys: Collection[str], load: Callable[[str], np.ndarray]) -> Splits:
+def array_splits(path: Path, keys: Collection[str], load: Callable[[str], np.ndarray], scale: Scale) -> Splits:
     """The splits among arrays called ``x_test`` and ``y_test``, ``test_images`` and ``test_labels``, and so on."""
     spelled = {key.lower(): key for key in keys}
     pairs = {}
@@ -48,14 +50,22 @@ def array_splits(path: Path, keys: Collection[str], load: Callable[[str], np.nda
         raise InputError(f"{path} needs the arrays x_test and y_test, but holds {', '.join(list(keys)[:8]) or 'none'}")
     names_key = next((spelled[key] for key in _NAME_KEYS if key in spelled), None)
     classes = None if names_key is None else check_names(load(names_key).ravel().tolist(), str(path))
+    by_name = False
     if classes is None:  # a class may be missing from one split
         labels = {y: load(y) for _, y in pairs.values()}
         found = [read_labels(values, None, f"{path} ({y})")[1] for y, values in labels.items() if values.size]
         classes = in_order(name for names in found for name in names)
+        by_name = any(map(are_names, labels.values()))
+
+    def levels_beside(split: str) -> Iterator[Levels]:
+        others = (load(x) for other, (x, _) in pairs.items() if other != split)
+        return (levels_of(pixels, scale, str(path)) for pixels in others if pixels.size)
 
     def open_split(split: str) -> ImageSet:
         x, y = pairs[split]
-        images = from_arrays(load(x), load(y), classes=classes, name=f"{path} ({x}, {y})")
+        name, others = f"{path} ({x}, {y})", partial(levels_beside, split)
+        images = array_set(load(x), load(y), classes=classes, name=name, scale=scale, other_splits=others)
+        images = replace(images, naming="sorted" if by_name else "listed")
         return images.with_origin(name=path.stem, path=str(path), split=split)
 
     return {split: partial(open_split, split) for split in pairs}

@@ -84,11 +84,6 @@ class SequenceSet:
         """(F, C, H, W) float32 in [0, 1], decoded now."""
         return self._videos.frames(int(self.indices[row]))
 
-    def digest(self) -> str:
-        """Of the sequences in this sample, and their labels."""
-        state = (self.stills.digest(self.indices), self.indices.tolist(), self.labels.tolist())
-        return sha256(repr(state).encode()).hexdigest()
-
     def sample(self, limit: int | None, *, seed: int) -> SequenceSet:
         return replace(self, stills=self.stills.sample(limit, seed=seed))
 

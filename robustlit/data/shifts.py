@@ -14,10 +14,11 @@ from robustlit.data.classes import find_names
 from robustlit.data.geometry import Preprocessing
 from robustlit.data.imageset import ImageSet
 from robustlit.data.loading import open_test_split
-from robustlit.data.matching import AS_IT_IS, match_to_model
+from robustlit.data.matching import AS_IT_IS, fit
+from robustlit.data.ordering import match_to_clean
 from robustlit.errors import InputError, nearest
 from robustlit.seeding import derive_seed, generator_for
-from robustlit.settings.data import HeldOut, ShiftSettings
+from robustlit.settings.data import ShiftSettings
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,13 +43,9 @@ def load_shift(
     """The whole shifted set, in the classes and the shape of ``clean``."""
     images = clean
     if shift.name or shift.path:
-        record = clean.origin.get("held_out")
-        images = match_to_model(
-            open_test_split(shift, record and HeldOut.model_validate(record)),
-            classes=clean.classes,
-            preprocessing=preprocessing._replace(shape=clean.shape),
-            by_position=shift.match == "position",
-        )
+        found = open_test_split(shift, clean.held_out, clean.depth)
+        matched = match_to_clean(found, clean, by_position=shift.match == "position")
+        images = fit(matched, preprocessing._replace(shape=clean.shape))
     if shift.frequencies:
         images = with_frequencies(images, shift.frequencies, seed=seed)
     if shift.augment:

@@ -1,6 +1,7 @@
 """Finding the reader for a name or a path. A published set takes the same road either way."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,10 +14,11 @@ from robustlit.data.folders import open_folders
 from robustlit.data.imageset import ImageSet, Splits
 from robustlit.data.names import CIFAR10
 from robustlit.data.npz import array_splits, map_npy, open_npz
+from robustlit.data.scale import UNSTATED, Scale
 from robustlit.data.stores import Archive, Folder, reading
 from robustlit.data.table import lists_images, open_table
 from robustlit.errors import InputError, nearest
-from robustlit.settings.data import KNOWN_SETS, SourceSettings
+from robustlit.settings.data import KNOWN_SETS, Depth, SourceSettings
 
 _EMBEDDED = {"digits": embedded.digits, "badges": embedded.badges}
 _TABLES = (".csv", ".tsv", ".txt")
@@ -24,57 +26,69 @@ _TABLES_IN_FOLDERS = ("labels.csv", "metadata.csv")
 _SHIFTS_OF_IMAGENET = ("imagenet_a", "imagenet_r", "imagenet_sketch")
 
 
-def open_source(source: SourceSettings) -> Splits:
+def open_source(source: SourceSettings, precedent: Depth | None = None) -> Splits:
+    """``precedent`` is the scale of a related set."""
     if source.path is not None:
-        return open_path(Path(source.path).expanduser())
+        return open_path(Path(source.path).expanduser(), Scale(source.white, precedent))
     if source.name is None:
         raise InputError("no data: set data.name or data.path")
-    if source.name in _EMBEDDED:
-        return _EMBEDDED[source.name]()
-    if source.name in CLASSICS:
-        return open_classic(source.name, source.root, download=source.download)
-    if source.name == "imagenet":
+    splits = _open_known(source.name, source)
+    if not splits.keys() & {"test", "validation"}:  # an incomplete copy, of which training holds a part out
+        return splits
+    return {split: partial(_published, open_split) for split, open_split in splits.items()}
+
+
+def _published(open_split: Callable[[], ImageSet]) -> ImageSet:
+    return replace(open_split(), published=True, naming="listed")
+
+
+def _open_known(name: str, source: SourceSettings) -> Splits:
+    if name in _EMBEDDED:
+        return _EMBEDDED[name]()
+    if name in CLASSICS:
+        return open_classic(name, source.root, download=source.download)
+    if name == "imagenet":
         splits = _imagenet(Path(source.root).expanduser() / "imagenet")
     else:
-        splits = open_path(locate(source.name, source.root, download=source.download))
-    if source.name in _SHIFTS_OF_IMAGENET and "all" in splits:
+        splits = open_path(locate(name, source.root, download=source.download))
+    if name in _SHIFTS_OF_IMAGENET and "all" in splits:
         splits = {"test": splits["all"]}
-    return {split: partial(_named, open_split, source.name, split) for split, open_split in splits.items()}
+    return {split: partial(_named, open_split, name, split) for split, open_split in splits.items()}
 
 
-def open_path(path: Path) -> Splits:
+def open_path(path: Path, scale: Scale = UNSTATED) -> Splits:
     with reading(path):
         is_folder, exists = path.is_dir(), path.exists()
     if is_folder:
-        return _open_folder(path)
+        return _open_folder(path, scale)
     if not exists:
         hint = f"; for the known set, give {str(path)!r} as the name" if str(path) in KNOWN_SETS else ""
         raise InputError(f"{path} does not exist{hint}")
     suffix = path.suffix.lower()
     if suffix == ".npz":
-        return open_npz(path)
+        return open_npz(path, scale)
     if suffix == ".zip":
-        return open_folders(Archive(path), Archive(path).names())
+        return open_folders(Archive(path), Archive(path).names(), scale)
     if suffix in _TABLES:
-        return open_table(path)
+        return open_table(path, scale)
     if suffix == ".npy":
-        return _open_arrays(path.parent, prefer=path.stem)
+        return _open_arrays(path.parent, scale, prefer=path.stem)
     raise InputError(f"{path} is no kind of set that can be read; {nearest(suffix, ['.npz', '.csv', '.zip'])}")
 
 
-def _open_folder(path: Path) -> Splits:
+def _open_folder(path: Path, scale: Scale) -> Splits:
     for table in _TABLES_IN_FOLDERS:
         if lists_images(path / table):
-            return open_table(path / table)
+            return open_table(path / table, scale)
     names = Folder(path).names()
     if not any(map(is_image, names)) and (arrays := [name for name in names if name.endswith(".npy")]):
         if len(folders := {Path(name).parent for name in arrays}) > 1:
             raise InputError(f"{path} holds many test sets: give it as corruptions.source, or name one of its folders")
-        return _open_arrays(path / folders.pop())
-    return open_folders(Folder(path), names)
+        return _open_arrays(path / folders.pop(), scale)
+    return open_folders(Folder(path), names, scale)
 
 
-def _open_arrays(folder: Path, *, prefer: str = "") -> Splits:
+def _open_arrays(folder: Path, scale: Scale, *, prefer: str = "") -> Splits:
     """A folder of ``.npy`` files: CIFAR-10.1, or arrays named as in an npz, such as one corruption of MNIST-C."""
     keys = sorted(file.stem for file in folder.glob("*.npy"))
     if versions := [key.removesuffix("_data") for key in keys if key.startswith("cifar10.1") and key.endswith("_data")]:
@@ -82,7 +96,7 @@ def _open_arrays(folder: Path, *, prefer: str = "") -> Splits:
         return {"test": partial(_cifar10_1, folder, version)}
     if "labels" in keys and not {"images", "data"} & set(keys):
         raise InputError(f"the files in {folder} hold five severities each: give the folder as corruptions.source")
-    return array_splits(folder, keys, lambda key: map_npy(folder / f"{key}.npy"))
+    return array_splits(folder, keys, lambda key: map_npy(folder / f"{key}.npy"), scale)
 
 
 def _cifar10_1(folder: Path, version: str) -> ImageSet:

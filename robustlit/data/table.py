@@ -19,6 +19,7 @@ from robustlit.data.decoding import SUFFIXES, is_image
 from robustlit.data.folders import Entry, file_set
 from robustlit.data.imageset import ImageSet, Splits
 from robustlit.data.names import split_named
+from robustlit.data.scale import Scale
 from robustlit.data.stores import Folder, reading
 from robustlit.errors import InputError
 
@@ -46,7 +47,7 @@ class _Row(NamedTuple):
     split: str
 
 
-def open_table(path: Path) -> Splits:
+def open_table(path: Path, scale: Scale) -> Splits:
     """One row an image: its file, relative to the table, its label and, optionally, its split."""
     rows = list(_read_rows(path))
     if not rows:
@@ -65,7 +66,7 @@ def open_table(path: Path) -> Splits:
     classes = in_order(row.label for row in rows)
 
     def open_split(split: str) -> ImageSet:
-        images = file_set(finder.folder, entries[split], classes, split, notes)
+        images = file_set(finder.folder, entries, classes, split, notes, scale)
         return images.with_origin(name=path.stem, path=str(path))
 
     return {split: partial(open_split, split) for split in entries}

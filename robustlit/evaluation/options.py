@@ -1,17 +1,18 @@
 """An evaluator from the arguments that Python users give."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from os import PathLike
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
 
-from robustlit.data import ImageSet, Preprocessing, as_image_set, match_to_model, numbered
+from robustlit.data import ImageSet, Preprocessing, as_image_set, match_to_model
+from robustlit.data.ordering import match_to_clean, match_to_outputs
+from robustlit.data.record import record_in
 from robustlit.errors import InputError
 from robustlit.evaluation.evaluator import Evaluator
 from robustlit.models import Card, check_network
-from robustlit.settings.data import HeldOut, ShiftSettings, SourceSettings
+from robustlit.settings.data import DataSettings, HeldOut, Order, ShiftSettings, SourceSettings
 from robustlit.settings.evaluation import EvaluationSettings
 
 Settings = TypeVar("Settings", bound=EvaluationSettings)
@@ -26,6 +27,9 @@ def evaluator_for(
     card: Card,
     preprocessing: Preprocessing,
     classes: Sequence[str] | None = None,
+    order: Order | None = None,
+    white: int | None = None,
+    held_out: HeldOut | Literal["card"] | None = "card",
     limit: int | None = None,
     shifts: Mapping[str, Any] | None = None,
     attacks: Sequence[Callable[..., Tensor]] = (),
@@ -42,12 +46,17 @@ def evaluator_for(
         if isinstance(options.get(group), str | PathLike)
     }
     described = {name: shift for name, shift in (shifts or {}).items() if isinstance(shift, Mapping | ShiftSettings)}
-    read = partial(as_image_set, held_out=_held_out(card))
-    given = {name: read(shift) for name, shift in (shifts or {}).items() if name not in described}
     inherited = {"threat": card.threat, "scenario": card.scenarios if options.get("threat", card.threat) else ()}
     settings = with_noise_of(card, EvaluationSettings.parse(inherited | options | {"shifts": described}))
     refuse_training_baseline(settings)
-    clean = fit_to_network(read(data), network, classes=classes or card.classes, preprocessing=preprocessing)
+    record = record_in(card.config, card.shape) if held_out == "card" else held_out
+    images = as_image_set(data, held_out=record, white=white, order=order)
+    clean = fit_to_network(images, network, classes=classes or card.classes, preprocessing=preprocessing)
+    given = {
+        name: match_to_clean(as_image_set(shift, held_out=record, like=clean), clean)
+        for name, shift in (shifts or {}).items()
+        if name not in described
+    }
     return Evaluator(
         clean,
         settings.for_curves(for_curves) if for_curves else settings,
@@ -59,9 +68,16 @@ def evaluator_for(
     )
 
 
-def _held_out(card: Card) -> HeldOut | None:
-    record = data.get("held_out") if isinstance(data := card.config.get("data"), dict) else None
-    return HeldOut.parse(record, source="the checkpoint's data.held_out") if record else None
+def with_record_of(card: Card, data: DataSettings, asked: Mapping[str, Any]) -> DataSettings:
+    """The model's own record of its training images counts, unless the user's keys, ``asked``, set it to null."""
+    record = record_in(card.config, card.shape)
+    # Version 0.1.0 saved a null for every set with a test split, which nobody asked for.
+    saved_null = record and not (record.fingerprint or record.known) and asked.get("split_seed") is not None
+    if asked.get("held_out", True) is None and not saved_null:
+        return data
+    if record is None and data.held_out and not (data.held_out.name or data.held_out.path):
+        record = data.held_out.model_copy(update={"path": data.path})
+    return data.model_copy(update={"held_out": record or data.held_out})
 
 
 def with_noise_of(card: Card, settings: Settings) -> Settings:
@@ -86,6 +102,4 @@ def fit_to_network(
     """A network with no class names takes the set's own, if it has as many outputs, and else numbers."""
     images = match_to_model(images, classes=classes, preprocessing=preprocessing, by_position=by_position)
     outputs = check_network(network, images.shape, len(classes) if classes else None)
-    if outputs == len(images.classes):
-        return images
-    return match_to_model(images, classes=numbered(outputs), by_position=by_position)
+    return images if classes else match_to_outputs(images, outputs, by_position=by_position)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from robustlit.models.card import Card
-from robustlit.settings.model import Interpolation
+from robustlit.settings.model import Frame, Interpolation
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,3 +24,5 @@ class LoadedModel:
     """What was loaded, in full: ``torchvision:resnet50/IMAGENET1K_V2`` for ``torchvision:resnet50``."""
     notes: tuple[str, ...] = ()
     """Choices made in loading that the user should see."""
+    frame: Frame | None = None
+    """Takes the place of ``resize`` for a model that is not validated with a plain centre crop."""

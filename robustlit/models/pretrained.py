@@ -18,7 +18,7 @@ from robustlit.models.card import Card
 from robustlit.models.checks import weights_digest
 from robustlit.models.importing import blamed_on
 from robustlit.models.loaded import LoadedModel
-from robustlit.settings.model import ModelSettings
+from robustlit.settings.model import Frame, ModelSettings
 
 
 def load_timm(name: str, settings: ModelSettings) -> LoadedModel:
@@ -60,10 +60,23 @@ def load_timm(name: str, settings: ModelSettings) -> LoadedModel:
             source=f"timm:{name}",
         ),
     )
-    if inputs["crop_mode"] != "center" or inputs["crop_pct"] > 1:
-        note = f"timm validates {name} with a {inputs['crop_mode']!r} crop; clean images get a plain centre crop here."
-        return replace(loaded, notes=(*loaded.notes, note))
-    return loaded
+    return replace(loaded, frame=_frame(inputs, settings))
+
+
+def _frame(inputs: dict[str, Any], given: ModelSettings) -> Frame | None:
+    """None where timm does what torchvision does."""
+    _, rows, columns = given.shape or inputs["input_size"]
+    mode, share = inputs["crop_mode"], inputs["crop_pct"]
+    if mode not in ("squash", "border"):
+        if given.resize or (share <= 1 and rows == columns):
+            return None
+        mode = "center"
+    height, width = (
+        side * given.resize // min(rows, columns) if given.resize else math.floor(side / share)
+        for side in (rows, columns)
+    )
+    fill = tuple(round(255 * level) for level in given.mean or inputs["mean"]) if mode == "border" else (0,)
+    return Frame(mode, (height, width), fill)
 
 
 def load_torchvision(reference: str, settings: ModelSettings) -> LoadedModel:

@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from robustlit.errors import nearest
 from robustlit.schema import Schema
+from robustlit.settings.model import Shape
 
 KNOWN_SETS = {
     "digits": "5,000 MNIST digits, 28x28, 4,000 + 1,000; embedded",
@@ -35,7 +36,14 @@ CORRUPTED_SETS = {
 PERTURBED_SETS = {"imagenet_p": "ImageNet's validation set as short videos of small perturbations"}
 
 MAX_SIDE = 4096
+MAX_PACKED = 4096
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+White = Annotated[int, Field(ge=1, lt=2**32)]
+Order = Literal["text", "number", "caseless"]
+Packed = Annotated[
+    str, Field(pattern=r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$", max_length=MAX_PACKED)
+]
+"""Bytes in base 64."""
 
 
 class SourceSettings(Schema):
@@ -51,6 +59,12 @@ class SourceSettings(Schema):
     """Evaluate a seeded sample of this size."""
     match: Literal["name", "position"] = "name"
     """`position` declares that the set's first class is the model's first output, and so on, whatever their names."""
+    order: Order | None = None
+    """How class names sort into the model's outputs, if it states none. `text` is as `ImageFolder` sorts: 10 before 2,
+    and Z before a. `number` puts 2 before 10. `caseless` does too, and puts a before Z."""
+    white: White | None = None
+    """The stored value of full brightness, where the pixels leave it open: 4095 for 12 bits, 255 for floats up to 255,
+    1 for integers that are 0 or 1."""
     mask: Literal["auto", "none", "imagenet_a", "imagenet_r"] = "auto"
     """Which 200 of ImageNet's logits compete. `auto` recognises copies of ImageNet-A and -R."""
 
@@ -70,19 +84,56 @@ class SourceSettings(Schema):
         return self
 
 
-class HeldOut(Schema):
-    """How training divided a set that has no test split, so that evaluation finds the same part or refuses."""
+class Depth(Schema):
+    """The scale of a set that is neither 8-bit nor in [0, 1]."""
 
-    share: float = Field(gt=0, lt=1)
-    """The share that was held out."""
-    seed: int
+    white: White
+    bits: tuple[int, ...] = Field(max_length=3)
+    """How many the brightest value of each split takes."""
+
+
+class KnownSet(Schema):
+    """A set that training met. Only the whole of it makes sense of either field."""
+
+    digest: str
+    seen: Packed
+    """Which of its images training used."""
+
+
+class Sketch(Schema):
+    """Hashes of triples of images, by which a part or an altered copy of a set is recognised."""
+
+    buckets: int = Field(ge=1, lt=2**32)
+    triples: Packed
+
+
+class HeldOut(Schema):
+    """What training used and what it held out, so that evaluation leaves the former out or refuses.
+
+    Nothing that is saved of it can be checked against a single image.
+    """
+
+    name: str | None = None
+    root: str | None = None
+    path: str | None = None
+    """Where the training set was."""
+    count: int | None = None
+    """How many images it had."""
+    shape: Shape | None = None
+    """What they were brought to."""
+    depth: Depth | None = None
+    known: tuple[KnownSet, ...] = Field((), max_length=4)
+    sketches: tuple[Sketch, ...] = Field((), max_length=4)
+    share: float | None = Field(None, gt=0, lt=1)
+    """The share that was held out of a set with no test split."""
+    seed: int = 0
     """The seed that chose it."""
     block: int | None = Field(None, ge=1)
     """The block length that was used."""
-    fingerprint: str
-    """A hash of all images and labels, in order."""
-    witnesses: tuple[str, ...] = ()
-    """Hashes of a few training images, by which an altered copy of the set is recognised."""
+    fingerprint: str | None = None
+    """A hash of that set's stored images and labels, in order."""
+    witnesses: tuple[str, ...] = Field((), exclude=True)
+    """Hashes of single training images, which version 0.1.0 wrote. They are read, and never written again."""
 
 
 class DataSettings(SourceSettings):
@@ -99,7 +150,7 @@ class DataSettings(SourceSettings):
     split_seed: int | None = None
     """Seeds the splits alone. Training fills it in from `seed`."""
     held_out: HeldOut | None = None
-    """Training fills this in for a set with no test split. Set it to `null` to evaluate on all the images."""
+    """Training fills this in, so that its images are kept out of every test. `null` evaluates on all the images."""
     workers: int = Field(0, ge=0)
     """Loader processes for training."""
     augment: tuple[dict[str, Any], ...] = ()

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from math import prod
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
@@ -43,6 +43,16 @@ def _within_limit(shape: tuple[int, int, int]) -> tuple[int, int, int]:
 
 
 Shape = Annotated[tuple[Side, Side, Side], AfterValidator(_within_limit)]
+
+
+class Frame(NamedTuple):
+    """A box that clean images are resized to, by timm's rules. Where they then fall short of the crop, it is padded."""
+
+    mode: Literal["center", "squash", "border"]
+    """The image covers the box, is stretched to it, or lies inside it."""
+    size: tuple[int, int]
+    fill: tuple[int, ...] = (0,)
+    """The padding from 0 to 255: one level, or one a channel."""
 
 
 def _listed(value: Any) -> Any:

@@ -7,6 +7,8 @@ import torch
 from PIL import Image
 from torchvision import models, transforms
 
+from robustlit.commands.api import preprocessing_of
+from robustlit.data import as_image_set, match_to_model
 from robustlit.models import load_model
 from robustlit.settings.model import ModelSettings
 
@@ -86,3 +88,36 @@ def test_cached_weights_are_not_unpickled_freely(hub_cache, tmp_path, refusal):
 )
 def test_unknown_names_are_refused_before_any_download(source, message, refusal):
     assert message in refusal(source)
+
+
+@pytest.mark.parametrize(
+    ("mode", "share", "size"),
+    [
+        ("squash", 1.0, (32, 32)),
+        ("squash", 0.9, (40, 31)),
+        ("border", 1.0, (32, 32)),
+        ("border", 0.875, (31, 40)),
+        ("center", 1.15, (32, 32)),
+        ("center", 0.9, (40, 31)),
+        ("center", 0.875, (32, 32)),
+    ],
+)
+def test_every_timm_crop_matches_timms_own_pixel_for_pixel(tmp_path, monkeypatch, mode, share, size):
+    timm = pytest.importorskip("timm")
+    body = timm.create_model("test_resnet")
+    body.pretrained_cfg |= {"crop_mode": mode, "crop_pct": share, "input_size": (3, *size), "mean": (0.4, 0.5, 0.7)}
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: body)
+    inputs = timm.data.resolve_model_data_config(body)
+    transform = timm.data.create_transform(**inputs, normalize=False)
+    sizes = [(3, 50, 81), (3, 77, 38), (1, 20, 27), (3, 45, 45), (3, 33, 120)]
+    photos = [transforms.ToPILImage()(torch.rand(shape)) for shape in sizes]
+    (tmp_path / "a").mkdir()
+    for number, photo in enumerate(photos):
+        photo.save(tmp_path / "a" / f"{number}.png")
+
+    to = preprocessing_of(load_model("timm:test_resnet"))
+    wanted = torch.stack([transform(photo.convert("RGB")) for photo in photos]) / 255
+    assert torch.equal(match_to_model(as_image_set(tmp_path), preprocessing=to).batch(slice(None)).images, wanted)
+    # Arrays are resampled as floats, which Pillow rounds and clips between its two passes.
+    array = match_to_model(as_image_set(([photos[0]], [0])), preprocessing=to).batch(slice(None)).images
+    assert (array - wanted[:1]).abs().mean() < 1 / 255
