@@ -40,6 +40,8 @@ def evaluate(
 
     - ``shifts``: from names to anything that ``data`` may be, or to the config's description of a shift;
     - ``classes``: the class names, in the order of the logits;
+    - ``order`` and ``white``: the config's keys of ``data``, for sets whose class order or scale is unclear;
+    - ``held_out``: None scores the images that the checkpoint was trained on too, which are otherwise left out;
     - ``limit``: the size of a seeded sample to evaluate;
     - ``attacks``: your own attack functions, which join the worst case.
     """
@@ -59,7 +61,7 @@ def evaluate(
 
 
 def preprocessing_of(loaded: LoadedModel) -> Preprocessing:
-    return Preprocessing(loaded.card.shape, loaded.resize, loaded.interpolation or "bilinear")
+    return Preprocessing(loaded.card.shape, loaded.resize, loaded.interpolation or "bilinear", loaded.frame)
 
 
 def _as_loaded(network: nn.Module | LoadedModel) -> LoadedModel:

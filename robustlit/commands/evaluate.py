@@ -21,7 +21,7 @@ from robustlit.config import Config, Request
 from robustlit.data import load_test_set
 from robustlit.errors import InputError
 from robustlit.evaluation.evaluator import Evaluator
-from robustlit.evaluation.options import fit_to_network, refuse_training_baseline, with_noise_of
+from robustlit.evaluation.options import fit_to_network, refuse_training_baseline, with_noise_of, with_record_of
 from robustlit.evaluation.report import Report, Snapshot
 from robustlit.evaluation.world import World
 from robustlit.models import Card, LoadedModel, load_model, read_card
@@ -29,7 +29,7 @@ from robustlit.reporting.tracking import Tracker
 
 # A checkpoint is untrusted: it may say which images to read, but not what to download, import or upload.
 _INHERITED_DATA = ("name", "path", "root", "size", "block", "split_seed", "held_out")
-_ABOUT_ITS_OWN_SET = ("match", "mask")
+_ABOUT_ITS_OWN_SET = ("match", "mask", "white")
 
 
 def evaluate(model: str, request: Request, *, reuse: bool = False) -> Report:
@@ -41,6 +41,7 @@ def evaluate(model: str, request: Request, *, reuse: bool = False) -> Report:
     source, *others = _checkpoints(model)
     card = read_card(source)
     config = with_noise_of(card, request.config(_inherited(card, request)))
+    config = config.model_copy(update={"data": with_record_of(card, config.data, request.tree.get("data", {}))})
     if not (config.data.name or config.data.path):
         raise InputError(f"{model} does not say which images it is for; add data.name or data.path")
     refuse_training_baseline(config)

@@ -153,7 +153,7 @@ def _reads(config: Mapping[str, Any], *sources: str) -> list[Path]:
 
 
 def _content(images: ImageSet) -> str:
-    return short_hash(images.digest(), images.classes, images.indices.tolist(), images.labels.tolist())
+    return short_hash(images.digest(images.indices), images.classes, images.indices.tolist(), images.labels.tolist())
 
 
 def _code_of(title: str, reference: str | None) -> Hashes:

@@ -26,15 +26,18 @@ class Sequences:
     def __init__(self, source: str, clean: ImageSet, data: SourceSettings, *, seed: int) -> None:
         self.clean, self.seed = clean, seed
         self.published = {}
+        self.covered = len(clean.classes)
+        """How many classes have a video in each published set, before any sample."""
         if source != "generated":
             found = load_perturbations(source, clean, root=data.root, download=data.download)
+            self.covered = min(len(videos.labels.unique()) for videos in found.values())
             self.published = {name: videos.sample(len(clean), seed=seed) for name, videos in found.items()}
         self.names = list(self.published or PERTURBATIONS)
         partial = not set(PERTURBATIONS) <= set(self.names)
         self.details = PerturbationDetails(source=source, generated=not self.published, partial=partial)
 
     def figures(self, network: nn.Module, world: World, *, batch_size: int, imagenet: bool) -> dict[str, Figure]:
-        """Under keys that follow ``perturbations/``. Only on ImageNet is there an mFR."""
+        """Under keys that follow ``perturbations/``. Only on all of ImageNet's classes is there an mFR."""
         shares = world.gather(lambda: self._measure(network, world, max(batch_size // _FRAMES, 1)))
         figures = {}
         for name in self.names:
@@ -46,7 +49,7 @@ class Sequences:
         if flips := {name: figures[f"{name}/flip_probability"] for name in self.names if name in PERTURBATIONS}:
             n = min(flip.n for flip in flips.values())
             figures["mean_flip_probability"] = Figure(value=fmean(flip.value for flip in flips.values()), n=n)
-            if imagenet:
+            if imagenet and self.covered == len(self.clean.classes):
                 figures["mfr"] = Figure(value=fmean(f.value / ALEXNET_FLIPS[name] for name, f in flips.items()), n=n)
         return figures
 

@@ -102,7 +102,7 @@ class Suite:
     family: str | None = None
     """The family of the corrupted sets, if there are any."""
     covered: int = 0
-    """How many classes have an image in the whole clean set, before any sample."""
+    """How many classes have an image in the clean set and in each corrupted one, before any sample."""
 
     @classmethod
     def of(
@@ -151,6 +151,7 @@ class Suite:
 
         sets = [named("clean", "clean", clean, source.limit)]
         family: str | None = None
+        wholes = [clean]
         for name, images in shifts.items():
             own_limit = settings.shifts[name].limit if name in settings.shifts else None
             sets.append(named(name, "shift", images, own_limit or source.limit))
@@ -164,9 +165,10 @@ class Suite:
                 corruptions.source, clean, root=source.root, download=source.download, preprocessing=preprocessing
             )
             family = published.family
+            wholes += published.sets.values()
             for key, images in published.sets.items():
                 sets.append(corrupted(named("", "corruption", images, source.limit), Corruption(*key)))
-        return cls(sets, family, len(clean.labels.unique()))
+        return cls(sets, family, min(len(whole.labels.unique()) for whole in wholes))
 
     @property
     def clean(self) -> NamedSet:
