@@ -1,11 +1,15 @@
 """Borrowing a network for a while, and giving it back as it was."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
 
+import numpy as np
 import torch
 from torch import nn
+
+from robustlit.seeding import derive_seed
 
 
 def device_of(network: nn.Module) -> torch.device:
@@ -29,8 +33,26 @@ def in_eval_mode(network: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def keeping_random_state(device: torch.device) -> Iterator[None]:
-    """Whatever the block draws from torch's global generators, a seeded run goes on as without it."""
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+    """Whatever the block draws from torch's, Python's or NumPy's global generator, a run goes on as without it."""
+    pythons, numpys = random.getstate(), np.random.get_state(legacy=False)
+    try:
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+
+
+@contextmanager
+def seeded_globally(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the global generators, which random layers draw from, and put them back afterwards."""
+    with keeping_random_state(device):
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        # All three are Mersenne Twisters, which would give one stream from one seed.
+        random.seed(derive_seed(seed, "python"))
+        np.random.seed(derive_seed(seed, "numpy") % 2**32)
         yield
 
 

@@ -19,6 +19,7 @@ from robustlit.models.loaded import LoadedModel
 from robustlit.models.pretrained import LIBRARIES
 from robustlit.models.reading import NeedsTrust, read_model_file
 from robustlit.models.state_dicts import Entry, Weights, find_weights, flatten
+from robustlit.modes import keeping_random_state
 from robustlit.settings.model import DEFAULT_NETWORK, ModelSettings
 
 
@@ -36,7 +37,7 @@ def load_model(
     """
     settings = settings or ModelSettings()
     library, colon, name = str(source).partition(":")
-    with torch.random.fork_rng(devices=[]):  # building a network draws weights, which must not shift a seeded run
+    with keeping_random_state(torch.device("cpu")):  # building a network draws weights
         if colon and library in LIBRARIES:
             if settings.factory or settings.name:
                 raise InputError(f"{source} brings its own network; leave out model.name and model.factory")

@@ -1,8 +1,8 @@
 """The one training loop. A method adds a loss, and what it counts on validation images."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -14,7 +14,7 @@ from robustlit.data.datamodule import Filling
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError, RobustlitError
 from robustlit.models import Card
-from robustlit.modes import keeping_random_state
+from robustlit.modes import seeded_globally
 from robustlit.modules.schedules import ramp_share, rate_factor, smoothed
 from robustlit.modules.tally import Tally
 from robustlit.scenario import Game
@@ -170,15 +170,9 @@ class RobustModule(LightningModule, Generic[M]):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["robustlit"] = self.full_card.model_dump(mode="json")
 
-    @contextmanager
-    def seeded(self, *purpose: int | str) -> Iterator[None]:
-        """Seed torch's global generators for a block, dropout included, and put them back after it."""
-        seed = derive_seed(self.seed, *purpose)
-        with keeping_random_state(self.device):
-            torch.default_generator.manual_seed(seed)
-            if self.device.type != "cpu":
-                torch.get_device_module(self.device).manual_seed(seed)
-            yield
+    def seeded(self, *purpose: int | str) -> AbstractContextManager[None]:
+        """Seed the global generators for a block, dropout included, and put them back after it."""
+        return seeded_globally(derive_seed(self.seed, *purpose), self.device)
 
     def _set_rate(self) -> float:
         settings = self.optimizer_settings
