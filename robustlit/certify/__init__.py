@@ -1,7 +1,8 @@
 """Provers: deterministic bounds on a network's margins, and randomized smoothing."""
 
+from robustlit.certify.capture import UnsupportedNetwork
 from robustlit.certify.certificate import ABSTAIN, Certificate
-from robustlit.certify.engine import BoundEngine, Bounds, Interval, UnsupportedNetwork
+from robustlit.certify.engine import BoundEngine, Bounds, Interval
 from robustlit.certify.exactness import as_deployed
 from robustlit.certify.selection import make_engine
 from robustlit.certify.smoothing import SmoothedClassifier, check_radii, write_cohen_log

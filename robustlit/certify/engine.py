@@ -5,15 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from robustlit.errors import InputError
+from robustlit.certify.capture import Capture
+from robustlit.certify.capture.graph import output_of
 from robustlit.settings.certify import BoundMethod
 from robustlit.threat import Threat
-
-
-class UnsupportedNetwork(InputError):
-    """An engine cannot bound this network soundly; the message names the layer."""
 
 
 class Interval(NamedTuple):
@@ -90,13 +87,13 @@ class Bounds(ABC):
 
 
 class BoundEngine(ABC):
-    """Bounds a network, whose parameters, buffers, device and mode it follows. It has no state to save."""
+    """Bounds a captured network, whose parameters, buffers, device and mode it follows. It has no state to save."""
 
     name: str
-    classes: int
 
-    def __init__(self, network: nn.Module) -> None:
-        self.network = network
+    def __init__(self, capture: Capture) -> None:
+        self.capture, self.network = capture, capture.network
+        (self.classes,) = capture.sample[output_of(capture.sample)].shape
 
     @abstractmethod
     def propagate(self, images: Tensor, threat: Threat, *, around: Tensor | None = None) -> Bounds:

@@ -1,9 +1,9 @@
-"""The state in which a network is certified, and the probes by which both engines check what they made of it."""
+"""The state in which a network is certified, and the probes that check what was made of it."""
 
-import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,40 +14,44 @@ from robustlit.modes import device_of, in_eval_mode
 @contextmanager
 def as_deployed(network: nn.Module) -> Iterator[None]:
     """Eval mode at full precision, without gradients. Every mode and switch is put back afterwards."""
-    backends = torch.backends
-    kernels = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)  # type: ignore[attr-defined]
-    precisions = [kernel.fp32_precision for kernel in kernels]
-    try:
+    with _without_tf32(), in_eval_mode(network), torch.autocast(device_of(network).type, enabled=False):
+        yield
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """torch has an old and a new set of switches. Reading an old one, as ``cudnn.flags`` does, fails if they differ."""
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    kernels = (backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv)
+    with ExitStack() as restore:
+        for kernel in kernels:
+            restore.callback(setattr, kernel, "fp32_precision", kernel.fp32_precision)
+        with suppress(RuntimeError):  # they differ already
+            restore.callback(torch._C._set_cudnn_allow_tf32, cudnn.allow_tf32)
+            torch._C._set_cudnn_allow_tf32(False)
+        with suppress(RuntimeError):
+            restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
         for kernel in kernels:
             kernel.fp32_precision = "ieee"
-        with in_eval_mode(network), torch.autocast(device_of(network).type, enabled=False):
-            yield
-    finally:
-        for kernel, precision in zip(kernels, precisions, strict=True):
-            kernel.fp32_precision = precision
+        yield
 
 
-def probe_images(network: nn.Module, shape: Sequence[int], *, seed: int) -> Tensor:
-    """Two random images where the network is, drawn without touching the global generator."""
-    return torch.rand(2, *shape, generator=torch.Generator().manual_seed(seed)).to(_sample(network))
+def probe_images(network: nn.Module, shape: Sequence[int], *, seed: int, count: int = 2) -> Tensor:
+    """Random images where the network is, drawn without touching the global generator."""
+    return torch.rand(count, *shape, generator=torch.Generator().manual_seed(seed)).to(_sample(network))
 
 
 def same_logits(ours: Tensor, theirs: Tensor, *, slack: Tensor | float = 0.0) -> bool:
-    """Whether a converted graph gave the network's logits, wherever those are finite."""
+    """Whether a graph gave the network's logits, wherever those are finite."""
     allowed = 1e-4 * theirs.abs().amax(dim=1, keepdim=True) + slack
-    return ours.shape == theirs.shape and not ((ours - theirs).abs() > allowed).any()
+    return ours.shape == theirs.shape and not ((aligned(ours, theirs) - theirs).abs() > allowed).any()
 
 
-def running_layer(network: nn.Module) -> str:
-    """The innermost of the network's modules on the call stack."""
-    names = {id(module): name for name, module in network.named_modules()}
-    frame = inspect.currentframe()
-    while frame is not None:
-        module = frame.f_locals.get("self")
-        if names.get(id(module)):
-            return f"layer {names[id(module)]!r} ({type(module).__name__})"
-        frame = frame.f_back
-    return f"the forward method of {type(network).__name__}"
+def aligned(ours: Tensor, theirs: Tensor) -> Tensor:
+    """A graph's logits, moved to meet the network's largest: a final ``log_softmax`` is not in the graph."""
+    return ours + (theirs - ours).gather(1, theirs.argmax(dim=1, keepdim=True))
 
 
 def _sample(network: nn.Module) -> Tensor:

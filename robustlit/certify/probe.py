@@ -1,5 +1,7 @@
 """A few gradient steps into each ball. No bound can exceed a margin seen there, so none is spent on one that fell."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -15,7 +17,7 @@ _AT_ONCE = 2**17
 class Probe:
     """Keeps the logits of the points that it has visited, starting with the images themselves."""
 
-    def __init__(self, network: nn.Module, images: Tensor, logits: Tensor, threat: Threat) -> None:
+    def __init__(self, network: Callable[[Tensor], Tensor], images: Tensor, logits: Tensor, threat: Threat) -> None:
         self.network, self.images, self.logits, self.threat = network, images, logits, threat
         self.seen = logits[:, None]
 
@@ -50,14 +52,13 @@ class Probe:
     @torch.enable_grad()
     def _descend(self, images: Tensor, winners: Tensor, aims: Tensor) -> Tensor:
         points, seen = images.clone().requires_grad_(), []
-        logits = self.network(points.clone())
+        logits = self.network(points)
         for step in _STEPS:
             lift = logits.masked_fill(~aims, -torch.inf).amax(dim=1).sum() - logits.gather(1, winners[:, None]).sum()
-            if lift.requires_grad:  # a network may detach its input
-                slope = torch.autograd.grad(lift, points, materialize_grads=True)[0].nan_to_num()
-                unit = nn.functional.normalize(slope.flatten(1)).view_as(slope)
-                move = step * self.threat.eps * (slope.sign() if self.threat.norm == "linf" else unit)
-                points = self.threat.project(points.detach() + move, around=images).requires_grad_()
-            logits = self.network(points.clone())
+            slope = torch.autograd.grad(lift, points)[0].nan_to_num()
+            unit = nn.functional.normalize(slope.flatten(1)).view_as(slope)
+            move = step * self.threat.eps * (slope.sign() if self.threat.norm == "linf" else unit)
+            points = self.threat.project(points.detach() + move, around=images).requires_grad_()
+            logits = self.network(points)
             seen.append(logits.detach())
         return torch.stack(seen, dim=1)

@@ -5,8 +5,9 @@ from typing import get_args
 
 from torch import nn
 
-from robustlit.certify.engine import BoundEngine, UnsupportedNetwork
-from robustlit.certify.lirpa import LirpaEngine, has_dropout
+from robustlit.certify.capture import Capture, UnsupportedNetwork
+from robustlit.certify.engine import BoundEngine
+from robustlit.certify.lirpa import LirpaEngine
 from robustlit.certify.lirpa_bridge import INSTALL, installed
 from robustlit.certify.native import NativeEngine
 from robustlit.errors import InputError, nearest
@@ -25,7 +26,8 @@ def make_engine(
     """An engine for (N, *shape) images. Making it leaves the network as it was.
 
     `auto` prefers auto_LiRPA for training and the native engine for certifying, and takes the other where the first
-    cannot bound the network. Raises ``UnsupportedNetwork``, naming the layer, where neither can.
+    cannot bound the network. Both work from one capture. Raises ``UnsupportedNetwork``, naming the cause, where that
+    fails or neither can bound it.
     ``compile`` fuses the native engine's training kernels, and like ``prefer_native`` makes `auto` try it first.
     """
     if engine not in get_args(EngineName):
@@ -33,16 +35,18 @@ def make_engine(
     names: list[str] = [engine]
     if engine == "auto":
         names = ["native", "auto_lirpa"] if installed() else ["native"]
-        if training and not (compile or prefer_native or has_dropout(network)):
+        if training and not (compile or prefer_native or _has_dropout(network)):
             names.reverse()
-    reasons = []
+    capture, reasons = Capture(network, shape, training=training), []
     for name in names:
         try:
-            if name == "native":
-                return NativeEngine(network, shape, training=training, compile=compile)
-            return LirpaEngine(network, shape, training=training)
+            return NativeEngine(capture, compile=compile) if name == "native" else LirpaEngine(capture)
         except UnsupportedNetwork as refusal:
             reasons.append(str(refusal))
     if engine == "auto" and not installed():
         reasons.append(f"auto_LiRPA covers more layers: {INSTALL}")
     raise UnsupportedNetwork("; ".join(reasons))
+
+
+def _has_dropout(network: nn.Module) -> bool:
+    return any(isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0 for module in network.modules())

@@ -2,13 +2,16 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
 
+from robustlit.certify.capture import UnsupportedNetwork
+from robustlit.certify.capture.graph import fold_scales, run
 from robustlit.certify.certificate import Certificate
-from robustlit.certify.engine import Pairs, UnsupportedNetwork
+from robustlit.certify.engine import Pairs
 from robustlit.certify.exactness import as_deployed
 from robustlit.certify.probe import Probe
 from robustlit.certify.selection import make_engine
@@ -82,9 +85,8 @@ class Verifier:
         ``targets`` (N, K) marks classes worth ruling out even where the image is not certified.
         """
         self._check(images, threat, targets)
-        with as_deployed(self.network):
+        with as_deployed(self.network), self.engine.capture.holding(images.detach()) as logits:
             images = images.detach().clone()  # a tensor made in inference mode cannot take part in alpha_crown
-            logits = torch.cat([self.network(part.clone()) for part in images.split(256)])
             error = self.engine.rounding_error(images, logits) if len(images) else logits
             batch = _Batch(images, logits, logits.argmax(dim=1), error)
             targets = torch.zeros_like(logits, dtype=torch.bool) if targets is None else targets.to(logits.device)
@@ -109,7 +111,8 @@ class Verifier:
         ruled_out, hopeless = torch.zeros_like(others), torch.zeros_like(others)
         best = torch.full_like(batch.logits, -torch.inf)
         stage = torch.full((count,), -1, device=device)
-        probe = Probe(self.network, batch.images, batch.logits, threat)
+        graph = fold_scales(self.engine.capture.graph(batch.images))
+        probe = Probe(partial(run, graph), batch.images, batch.logits, threat)
 
         def wanted() -> Tensor:
             """One hopeless margin costs an image its certificate, after which only its targets matter."""

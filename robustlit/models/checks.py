@@ -49,6 +49,12 @@ def returns_probabilities(network: nn.Module, shape: Sequence[int]) -> bool:
     return bool((outputs >= 0).all() and ((outputs.sum(dim=1) - 1).abs() < 1e-4).all())
 
 
+def batch_sizes_of(network: nn.Module) -> range:
+    """The sizes of batch that the network runs as they are. An exported program splits or pads any other."""
+    stated = (getattr(module, "batch_sizes", None) for module in network.modules())
+    return next((sizes for sizes in stated if isinstance(sizes, range)), range(1, 2**31))
+
+
 def check_weights(network: nn.Module) -> None:
     """Buffers may be infinite, as attention masks are; parameters may not."""
     for name, tensor in _tensors(network).items():

@@ -93,7 +93,8 @@ class BoundedModule(RobustModule[R]):
 
     def validation_margins(self, images: Tensor, reference: Tensor) -> Tensor:
         engine = self.engine(images)
-        margins = engine.margin_bounds(images, reference, self.full_threat, method=self.verifier)
-        if self.verifier == "crown_ibp":  # not always tighter than the intervals that it starts from
-            margins = margins.maximum(engine.margin_bounds(images, reference, self.full_threat, method="ibp"))
-        return margins
+        # CROWN-IBP is not always tighter than the intervals that it starts from.
+        methods: list[BoundMethod] = ["crown_ibp", "ibp"] if self.verifier == "crown_ibp" else [self.verifier]
+        with engine.capture.holding(images):
+            bounds = [engine.margin_bounds(images, reference, self.full_threat, method=method) for method in methods]
+        return torch.stack(bounds).amax(dim=0)

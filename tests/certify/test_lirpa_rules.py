@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from robustlit.certify import CASCADE, UnsupportedNetwork, make_engine
+from robustlit.certify import CASCADE, UnsupportedNetwork, Verifier, make_engine
 from robustlit.certify.lirpa_bridge import installed
 from robustlit.threat import Threat
 
@@ -17,6 +17,8 @@ TRUSTED = {
     "leaky": nn.functional.leaky_relu,
     "abs": torch.abs,
     "square": lambda x: x * x,
+    "power": lambda x: x**2,
+    "gelu": nn.GELU("tanh"),
     "product": lambda x: x * x.sum(dim=1, keepdim=True),
     "exp": torch.exp,
     "sin": torch.sin,
@@ -29,7 +31,7 @@ REFUSED = {
     "root": lambda x: (x.relu() + 0.1).sqrt(),
     "reciprocal": lambda x: 1 / (x.relu() + 0.1),
     "log": lambda x: (x.relu() + 0.1).log(),
-    "power": lambda x: x**2,
+    "cube": lambda x: x**3,
     "steep_leak": lambda x: nn.functional.leaky_relu(x, 3.0),
     "whole_part": lambda x: x.long().float(),
     "batch_mean": lambda x: x - x.mean(dim=0, keepdim=True),
@@ -63,3 +65,50 @@ def test_trusted_rules_hold_on_every_point(name):
 def test_other_rules_are_refused(name):
     with pytest.raises(UnsupportedNetwork, match="auto_LiRPA"):
         make_engine(Around(REFUSED[name]), (1, 1, 2))
+
+
+ENDS = [(-941, 941), (-3, 700), (-2e4, 0.5), (600, 9e3), (-4e3, -501), (0, 60), (3462, 3462.001), (1e-7, 2e-7), (-1, 2)]
+
+
+@pytest.mark.parametrize("name", ["tanh", "sigmoid", "silu", "atan", "sin", "cos", "exp"])
+def test_lines_hold_on_wide_narrow_and_distant_intervals(name):
+    """The margins are ``±(f(z) - k z)``, so any line that crosses the curve shows. Training uses the same lines."""
+    function, reference = TRUSTED[name], torch.zeros(1, dtype=torch.long)
+    network = Around(lambda z: torch.cat([function(z[:, :1]), z[:, 1:]], dim=1)).eval()
+    network.last = nn.Linear(2, 15, bias=False).eval()
+    engine, image = make_engine(network, (1, 1, 2), training=True), torch.zeros(1, 1, 1, 2)
+    for low, high in [ends for ends in ENDS if name != "exp" or ends[1] < 80]:
+        z = torch.cat([torch.linspace(low, high, 200_001), torch.linspace(-9, 9, 2001).clamp(low, high)]).double()
+        rise = (function(z).max() - function(z).min()) / (high - low)
+        rows = torch.tensor([[-sign, sign * k * rise] for sign in (1, -1) for k in (-1, 0, 0.5, 1, 2, 4, 30)])
+        network.first.weight.data = torch.tensor([[high - low, 0.0]] * 2)
+        network.first.bias.data = torch.full((2,), (high + low) / 2)
+        network.last.weight.data = torch.cat([torch.zeros(1, 2), rows]).float()
+        terms = -rows.double()[:, :, None] * torch.stack([function(z), z])
+        least, rounding = terms.sum(dim=1).amin(dim=1), 1e-5 * terms.abs().amax(dim=(1, 2))
+        rounding += 1e-30 + 1e-6 * abs(low) * (high - low < 1)  # float32 cannot hold the ends
+        for method in ("ibp", "crown_ibp", "crown"):
+            lower = engine.propagate(image, Threat(eps=0.5, clip=False)).margins(reference, method=method)[0, 1:]
+            assert (lower <= least + rounding).all(), (low, high, method)
+            assert all(part.isfinite().all() for part in torch.autograd.grad(lower.sum(), network.first.parameters()))
+
+
+def test_a_vast_interval_does_not_swallow_the_bias():
+    """exp(z) - 3 changes sign in every ball, though beside e^z for the largest z, the 3 is lost in rounding."""
+    network, images = Around(torch.exp).eval(), torch.rand(200, 1, 1, 2) * 0.4 + 0.3
+    network.first.load_state_dict({"weight": torch.tensor([[60.0, 0], [41, 0]]), "bias": torch.tensor([-17.0, -12])})
+    network.last.load_state_dict({"weight": torch.tensor([[0.7, 0.3], [0, 0]]), "bias": torch.tensor([-3.0, 0])})
+    assert not Verifier(network, (1, 1, 2), method="ibp").certify(images, Threat(eps=0.45)).certified.any()
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.LeakyReLU])
+@torch.no_grad()
+def test_alpha_crown_runs_on_convolutions_with_other_activations(pictures, least_margins, activation):
+    layers = [nn.Conv2d(2, 2, (4, 3), (3, 2)), activation(), nn.Conv2d(2, 2, 2), activation(), nn.Flatten()]
+    network, reference, threat = nn.Sequential(*layers, nn.Linear(4, 3)).eval(), torch.tensor([0]), Threat(eps=0.3)
+    engine = make_engine(network, (2, 8, 8))
+    plain, tuned = (engine.margin_bounds(pictures[:1], reference, threat, method=name) for name in CASCADE[-2:])
+    with torch.enable_grad():
+        assert (plain <= tuned + 1e-5).all() and (
+            tuned <= least_margins(network, pictures[:1], reference, threat)
+        ).all()

@@ -75,7 +75,8 @@ def test_the_cascade_credits_the_cheapest_stage_and_loses_nothing(plane):
     assert [name == "ibp" for name in found.proved_by] == alone["ibp"].certified.tolist()
 
 
-def test_alpha_crown_reaches_the_linear_program_of_one_hidden_layer():
+@pytest.mark.parametrize("engine", ENGINES)
+def test_alpha_crown_reaches_the_linear_program_of_one_hidden_layer(engine):
     network = nn.Sequential(nn.Flatten(), nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)).double().eval()
     image, threat = torch.rand(1, 1, 2, 2, dtype=torch.float64), Threat(eps=0.5, clip=False)
     first, offset, last, bias = (parameter.detach().numpy() for parameter in network.parameters())
@@ -89,10 +90,11 @@ def test_alpha_crown_reaches_the_linear_program_of_one_hidden_layer():
         b_ub=np.r_[-offset, slope * (offset - low) + low.clip(min=0)],
         bounds=[(pixel - threat.eps, pixel + threat.eps) for pixel in pixels] + [(0, None)] * 8,
     )
-    optimum, engine = best.fun + bias[0] - bias[1], make_engine(network, (1, 2, 2))
+    optimum, engine = best.fun + bias[0] - bias[1], make_engine(network.float(), (1, 2, 2), engine=engine)
+    image = image.float()
     with torch.no_grad():
         found = {m: engine.margin_bounds(image, torch.tensor([0]), threat, method=m)[0, 1].item() for m in CASCADE}
-    assert max(found.values()) <= optimum + 1e-9
+    assert max(found.values()) <= optimum + 1e-5
     assert optimum - found["alpha_crown"] < 0.1 * (optimum - found["crown"])
 
 

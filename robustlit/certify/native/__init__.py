@@ -1,4 +1,4 @@
-"""The native bound engine: it records the network's own forward pass, and bounds what it saw."""
+"""The native bound engine: it bounds the captured graph of a network of ReLUs and pools."""
 
 from robustlit.certify.native.engine import NativeEngine
 

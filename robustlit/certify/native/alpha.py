@@ -6,10 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from robustlit.certify.capture.graph import Graph, output_of
 from robustlit.certify.engine import Pairs
 from robustlit.certify.native.backward import Relaxation
 from robustlit.certify.native.crown import bound_margins, bound_neurons, open_neurons, relax, replaced
-from robustlit.certify.native.graph import Graph, output_of
 from robustlit.certify.native.intervals import Box, Boxes, intersection, loose_steps, propagate
 from robustlit.certify.native.windows import footprint
 from robustlit.threat import Threat

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from robustlit.certify.ball import dot, least_on_clipped_l2_ball
+from robustlit.certify.capture.graph import IMAGE, Conv, Graph, Linear, MaxPool, Mix, Relu, Reshape, Scale, Step
 from robustlit.certify.engine import Interval, transpose
-from robustlit.certify.native.graph import IMAGE, Conv, Graph, Linear, MaxPool, Mix, Relu, Reshape, Scale, Step
 from robustlit.certify.native.intervals import Boxes
 from robustlit.certify.native.kernels import on_box, through_relu
 from robustlit.certify.native.relaxations import PoolLines, ReluLines, pool_lines, relu_lines

@@ -1,17 +1,30 @@
 """Backward bounds of margins, and of the hidden neurons whose sign intervals leave open."""
 
+from functools import partial
 from math import prod
 
 import torch
 from torch import Tensor
 
+from robustlit.certify.capture.graph import (
+    IMAGE,
+    Conv,
+    Graph,
+    Linear,
+    MaxPool,
+    Relu,
+    Reshape,
+    Scale,
+    is_relu_network,
+    output_of,
+)
 from robustlit.certify.engine import Interval, margin_spec
 from robustlit.certify.native.backward import Backward, Relaxation, Slopes
-from robustlit.certify.native.graph import IMAGE, Conv, Graph, Linear, MaxPool, Relu, Reshape, Scale, output_of
 from robustlit.certify.native.intervals import Box, Boxes, intersection, loose_steps, propagate
 from robustlit.certify.native.pruning import without_dead_channels
 from robustlit.certify.native.transposition import transpose_conv
 from robustlit.certify.native.windows import Groups, Rows, Window, footprint
+from robustlit.certify.published import relaxed_range
 from robustlit.threat import Threat
 
 CPU_VALUES, GPU_VALUES = 2**20, 2**25
@@ -28,11 +41,13 @@ def relax(
     """Bound each layer in turn by a backward pass through the relaxation of those before it.
 
     ``budget`` caps the multiplications spent on an image; they go to the neurons whose relaxation loses most.
-    ``both`` keeps the interval bound where that is the tighter, which the published methods do not.
+    ``both`` keeps the interval bound where that is the tighter, which the published methods do not. They bound every
+    neuron backward, so intervals may settle a sign for them only when taken through the relaxed ReLUs.
     """
+    relu = partial(relaxed_range, parallel=parallel) if not both and is_relu_network(graph) else None
     whole = graph  # the budget goes by this one, so that it does not depend on the batch
     with torch.no_grad():
-        intervals = propagate(whole, images, threat)
+        intervals = propagate(whole, images, threat, relu=relu and partial(relu, or_within=True))
     graph = without_dead_channels(whole, intervals)
     relaxation = Relaxation(graph, {}, images, threat, parallel=parallel)
     layers = len(loose_steps(graph))
@@ -48,7 +63,7 @@ def relax(
         box = replaced(boxes[node], chosen, Interval(*map(torch.cat, zip(*parts, strict=True))))
         return intersection(box, boxes[node]) if both else box
 
-    relaxation.boxes = propagate(graph, images, threat, tighten=tighten)
+    relaxation.boxes = propagate(graph, images, threat, tighten=tighten, relu=relu)
     return relaxation
 
 

@@ -1,22 +1,23 @@
 """The native engine behind the shared interface."""
 
-from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from math import prod
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from robustlit.certify.engine import BoundEngine, Bounds, Interval, Pairs, UnsupportedNetwork
+from robustlit.certify.capture import Capture, UnsupportedNetwork
+from robustlit.certify.capture.graph import Conv, Foreign, Graph, Relu, fold_scales, neurons, output_of
+from robustlit.certify.capture.refusals import MISMATCH
+from robustlit.certify.engine import BoundEngine, Bounds, Interval, Pairs
 from robustlit.certify.exactness import as_deployed, probe_images, same_logits
 from robustlit.certify.heap import keep_freed_memory
 from robustlit.certify.native.alpha import alpha_crown
 from robustlit.certify.native.backward import Backward, Relaxation
 from robustlit.certify.native.crown import bound_margins, ibp_stop, relax, rows_at_once
 from robustlit.certify.native.fusion import Fuser
-from robustlit.certify.native.graph import Conv, Graph, Relu, Scale, fold_scales, neurons, output_of
 from robustlit.certify.native.intervals import propagate
-from robustlit.certify.native.recording import record
 from robustlit.certify.native.rounding import replay
 from robustlit.certify.native.windows import Groups, Rows
 from robustlit.errors import InputError
@@ -31,22 +32,16 @@ BUDGET = 2e9
 class NativeEngine(BoundEngine):
     name = "native"
 
-    def __init__(self, network: nn.Module, shape: Sequence[int], *, training: bool, compile: bool = False) -> None:
-        super().__init__(network)
+    def __init__(self, capture: Capture, *, compile: bool = False) -> None:
+        super().__init__(capture)
+        _own(capture.sample)
         self._fuser = Fuser(enabled=compile)
         keep_freed_memory()
-        with as_deployed(network), keeping_random_state(device_of(network)):
-            first, second = (probe_images(network, shape, seed=seed) for seed in (0, 1))
-            graph, logits = record(network, first, training=training)
-            if not training:
-                self._checked_error(graph, second, network(second.clone()))
-            self._layout = torch.channels_last if _takes_channels_last(network, first) else torch.contiguous_format
-        self.classes = logits.shape[1]
 
     def propagate(self, images: Tensor, threat: Threat, *, around: Tensor | None = None) -> Bounds:
-        graph, logits = record(self.network, _laid_out(images, self._layout), training=True)
+        graph, logits = self.capture.train(_laid_out(images, self._layout))
         centres = _laid_out(images if around is None else around)
-        return _NativeBounds(fold_scales(graph), logits, centres, threat, self._fuser)
+        return _NativeBounds(fold_scales(_own(graph)), logits, centres, threat, self._fuser)
 
     def pair_bounds(
         self, images: Tensor, pairs: Pairs, threat: Threat, *, method: BoundMethod, goal: Tensor | None = None
@@ -54,7 +49,7 @@ class NativeEngine(BoundEngine):
         lower = images.new_empty(len(pairs.rows))
         if not len(lower):
             return lower
-        graph = fold_scales(self._graph(images))
+        graph = fold_scales(_own(self.capture.graph(images)))
         budget = None if goal is None else BUDGET
         rows, inverse, counts = pairs.rows.unique_consecutive(return_inverse=True, return_counts=True)
         starts = [0, *counts.cumsum(dim=0).tolist()]
@@ -71,28 +66,34 @@ class NativeEngine(BoundEngine):
         return lower
 
     def rounding_error(self, images: Tensor, logits: Tensor) -> Tensor:
-        graph = self._graph(images)
+        graph = _own(self.capture.graph(images))
         size = rows_at_once(neurons(graph) // 4, images.device)
         parts = zip(images.split(size), logits.split(size), strict=True)
-        return torch.cat([self._checked_error(graph, _laid_out(batch), expected) for batch, expected in parts])
+        return torch.cat([_checked_error(graph, _laid_out(batch), expected) for batch, expected in parts])
 
-    def _graph(self, images: Tensor) -> Graph:
-        """Recorded anew for each call, so that it has the weights of the moment."""
-        return record(self.network, images[:2], training=False).graph
+    @cached_property
+    def _layout(self) -> torch.memory_format:
+        """Convolutions are faster channels-last, but a network that flattens with ``view`` cannot run so."""
+        network = self.network
+        if all(step.op.takes_channels_last for step in self.capture.sample.values() if isinstance(step.op, Conv)):
+            with as_deployed(network), keeping_random_state(device_of(network)), suppress(RuntimeError, InputError):
+                self.capture.train(_laid_out(probe_images(network, self.capture.shape, seed=0)))
+                return torch.channels_last
+        return torch.contiguous_format
 
-    @staticmethod
-    def _checked_error(graph: Graph, images: Tensor, logits: Tensor) -> Tensor:
-        scales = [step.op for step in graph.values() if isinstance(step.op, Scale)]
-        if all(len(op.weight) == len(op.bias) == 1 for op in scales):
-            ours, error = replay(graph, images)
-            # A final log_softmax moves all logits alike, and is not in the graph.
-            offset = (logits - ours).gather(1, logits.argmax(dim=1, keepdim=True))
-            if same_logits(ours + offset, logits, slack=8 * error.amax(dim=1, keepdim=True)):
-                return error + torch.finfo(logits.dtype).eps * logits.abs()
-        raise UnsupportedNetwork(
-            "the network is not one fixed function of each image in eval mode, so it cannot be certified; "
-            "does it draw random numbers, or keep state between calls?"
-        )
+
+def _own(graph: Graph) -> Graph:
+    for op, _, _ in graph.values():
+        if isinstance(op, Foreign):
+            raise UnsupportedNetwork(f"the native engine cannot bound {op.layer}: only auto_LiRPA covers its {op.name}")
+    return graph
+
+
+def _checked_error(graph: Graph, images: Tensor, logits: Tensor) -> Tensor:
+    ours, error = replay(graph, images)
+    if not same_logits(ours, logits, slack=8 * error.amax(dim=1, keepdim=True)):
+        raise UnsupportedNetwork(MISMATCH)
+    return error + torch.finfo(logits.dtype).eps * logits.abs()
 
 
 class _NativeBounds(Bounds):
@@ -145,12 +146,3 @@ def _bound_pairs(relaxation: Relaxation, pairs: Pairs, *, ibp: bool) -> Tensor:
 def _laid_out(images: Tensor, layout: torch.memory_format = torch.channels_last) -> Tensor:
     """Unlike ``contiguous``, this also marks images of one channel, and so steers the convolutions after them."""
     return torch.empty_like(images, memory_format=layout).copy_(images) if images.dim() == 4 else images
-
-
-def _takes_channels_last(network: nn.Module, images: Tensor) -> bool:
-    """Convolutions are faster that way, but a network that flattens with ``view`` cannot run so."""
-    try:
-        graph = record(network, _laid_out(images), training=True).graph
-    except (RuntimeError, UnsupportedNetwork):
-        return False
-    return all(step.op.takes_channels_last for step in graph.values() if isinstance(step.op, Conv))

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from robustlit.certify.capture.graph import IMAGE, Conv, Graph, Linear, MaxPool, Op, Relu, Reshape, Scale
 from robustlit.certify.engine import Interval
-from robustlit.certify.native.graph import IMAGE, Conv, Graph, Linear, MaxPool, Op, Relu, Reshape, Scale
 from robustlit.certify.native.kernels import box_relu
 from robustlit.threat import Threat
 
@@ -29,15 +29,24 @@ Boxes = dict[int, Box]
 
 
 def propagate(
-    graph: Graph, images: Tensor, threat: Threat, *, tighten: Callable[[int, Boxes], Box] | None = None
+    graph: Graph,
+    images: Tensor,
+    threat: Threat,
+    *,
+    tighten: Callable[[int, Boxes], Box] | None = None,
+    relu: Callable[[Interval], Interval] | None = None,
 ) -> Boxes:
-    """A box around every step's output. ``tighten`` may improve the box of each that a nonlinearity reads."""
+    """A box around every step's output. ``tighten`` may improve the box of each that a nonlinearity reads.
+
+    ``relu`` takes the place of the ReLU's own interval.
+    """
     unclipped = Box(images, torch.full_like(images, threat.eps))
     boxes = {IMAGE: Box.between(*threat.box(images)) if threat.clip else unclipped}
     balls = {IMAGE: unclipped} if threat.norm == "l2" else {}  # steps whose output fills an axis-aligned ellipsoid
     loose = loose_steps(graph) if tighten else ()
     for number, (op, inputs, _) in list(graph.items())[1:]:
-        box = _through(op, [boxes[source] for source in inputs])
+        sources = [boxes[source] for source in inputs]
+        box = Box.between(*relu(sources[0].ends)) if relu and isinstance(op, Relu) else _through(op, sources)
         if (ball := balls.get(inputs[0])) and isinstance(op, Scale | Reshape):
             balls[number] = _through(op, [ball])
         elif ball and isinstance(op, Conv | Linear):

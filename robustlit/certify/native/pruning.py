@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import prod
 from typing import TypeGuard
 
-from robustlit.certify.native.graph import Conv, Graph, Linear, Op, Relu, Reshape
+from robustlit.certify.capture.graph import Conv, Graph, Linear, Op, Relu, Reshape
 from robustlit.certify.native.intervals import Boxes
 
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from robustlit.certify.capture.graph import MaxPool
 from robustlit.certify.native.fusion import fusable
-from robustlit.certify.native.graph import MaxPool
 from robustlit.certify.native.intervals import Box
 from robustlit.certify.native.windows import channels_last
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from robustlit.certify.native.graph import IMAGE, Conv, Graph, Linear, Mix, Relu, Scale, Sum, output_of
+from robustlit.certify.capture.graph import IMAGE, Conv, Graph, Linear, Mix, Relu, Scale, Sum, output_of
 
 _DEVIATIONS = 4
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from robustlit.certify.native.graph import Conv, Pair
+from robustlit.certify.capture.graph import Conv, Pair
 from robustlit.certify.native.windows import Rows, channels_first, channels_last
 
 _NARROW = 8

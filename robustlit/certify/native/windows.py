@@ -13,8 +13,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from robustlit.certify.native.graph import Conv, Graph, Pair, Relu, Scale, Step, Sum, ancestry, multiplications
-from robustlit.certify.native.rules import flat_positions
+from robustlit.certify.capture.graph import (
+    Conv,
+    Graph,
+    Pair,
+    Relu,
+    Scale,
+    Step,
+    Sum,
+    ancestry,
+    flat_positions,
+    multiplications,
+)
 
 
 class Window(NamedTuple):
@@ -161,7 +171,7 @@ def footprint(graph: Graph, node: int) -> Footprint:
     for number, step in reversed(ancestry(graph, node).items()):
         window = windows[number] if keeps_windows(step) or not step.inputs else None
         share = prod(window.size) / prod(step.shape[1:]) if window and window.saves_on(step.shape) else 1
-        sizes.append(int(share * prod(step.shape)))
+        sizes.append(round(share * prod(step.shape)))
         if number != node:
             work += share * multiplications(step)
         window = None if share == 1 else window.before(step.op) if window and isinstance(step.op, Conv) else window
