@@ -15,7 +15,8 @@ from robustlit.certify.smoothing.runner import Runner, resolve_precision
 from robustlit.certify.smoothing.voting import Ballot, default_batch_size
 from robustlit.errors import InputError
 from robustlit.models.checks import weights_digest
-from robustlit.seeding import Draws
+from robustlit.modes import keeping_random_state, seeded_globally
+from robustlit.seeding import Draws, derive_seed
 from robustlit.settings.certify import CertifySettings, Precision
 from robustlit.threat import Threat
 
@@ -131,9 +132,11 @@ class SmoothedClassifier(nn.Module):
             # The runner may hold a copy of the weights, which must not outlive them.
             key = (weights_digest(self.network), images.shape[1:], images.device)
             if key not in self._runners:
-                self._runners = {key: Runner(self.network, images, self.precision)}
+                with keeping_random_state(images.device):
+                    self._runners = {key: Runner(self.network, images, self.precision)}
             runner, noise = self._runners[key], Draws.of(indices, seed, "smoothing", purpose, device=images.device)
             size = self.batch_size or default_batch_size(images)
-            ballot = Ballot(runner, images, noise, classes=runner.classes, sigma=self.sigma, batch_size=size)
-            yield ballot
+            ballot = Ballot(runner, images, noise, sigma=self.sigma, batch_size=size)
+            with seeded_globally(derive_seed(seed, "network", purpose, *indices.tolist()), images.device):
+                yield ballot
         self.draws += ballot.draws

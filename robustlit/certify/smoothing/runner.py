@@ -4,16 +4,22 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
+from functools import partial
 from operator import add
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from robustlit.certify.capture.graph import may_see_only_padding
+from robustlit.certify.capture.state import state_read_by
+from robustlit.certify.capture.tape import keeps_tensors, outline, record
 from robustlit.certify.heap import keep_freed_memory
 from robustlit.errors import InputError
+from robustlit.randomness import Randomness, differ, randomness_of
 from robustlit.seeding import generator_for
 from robustlit.settings.certify import Precision
+from robustlit.watching import has_hooks
 
 
 def resolve_precision(precision: Precision, device: torch.device) -> str:
@@ -39,9 +45,14 @@ class Runner:
         if not isinstance(expected, Tensor) or expected.ndim != 2 or expected.shape[1] < 2:
             raise InputError("smoothing needs a network that gives (N, K) logits, for two classes or more")
         self.classes = expected.shape[1]
-        if not any(type(module) is nn.Conv2d for module in network.modules()):
+        self.randomness = _randomness_within_limits(network, probe)
+        self.shares_draws = bool(self.randomness and not self.randomness.per_image)
+        """Whether the copies in one call may share a draw of the network's, and so not vote independently."""
+        convolutions = [module for module in network.modules() if type(module) is nn.Conv2d]
+        fragile = any(may_see_only_padding(layer.stride, layer.padding, layer.dilation) for layer in convolutions)
+        if self.randomness or fragile or not convolutions:
             return
-        changes: list[Callable[[nn.Module], nn.Module]] = [_ChannelsLast, fold_batch_norm]
+        changes: list[Callable[[nn.Module], nn.Module]] = [_ChannelsLast, partial(fold_batch_norm, probe=probe)]
         for change in changes:
             # Users' code fails in any way under copying, tracing or another layout, and then just runs unchanged.
             with suppress(Exception):
@@ -59,6 +70,26 @@ class Runner:
             return self.network(images)
 
 
+def _randomness_within_limits(network: nn.Module, probe: Tensor) -> Randomness | None:
+    """Refuse a network whose votes could not be made independent draws from one distribution."""
+    randomness = randomness_of(network, probe)
+    if name := state_read_by(network, probe):
+        raise InputError(f"smoothing cannot certify a network that keeps state between calls, as in {name!r}")
+    if not randomness.source if randomness else keeps_tensors(network, probe):
+        raise InputError("smoothing cannot certify a network that changes from call to call; does it keep state?")
+    if randomness and randomness.per_image is False:
+        raise InputError(
+            f"smoothing needs independent votes, but the network draws random numbers from {randomness.source} that "
+            "the images of a batch share; draw them for each image, or not in eval mode"
+        )
+    if randomness:
+        return randomness
+    logits, among_others = (network(batch) for batch in (probe.clone(), torch.cat([probe[:1], 2 * probe[1:]])))
+    if differ(logits[:1], among_others[:1], share=1e-3) or differ(logits, network(probe.flip(0)).flip(0), share=1e-3):
+        raise InputError("smoothing cannot certify a network whose logits for an image depend on the rest of its batch")
+    return None
+
+
 class _ChannelsLast(nn.Module):
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
@@ -71,9 +102,12 @@ class _ChannelsLast(nn.Module):
         return self.network(images.to(memory_format=torch.channels_last))
 
 
-def fold_batch_norm(network: nn.Module) -> nn.Module:
+def fold_batch_norm(network: nn.Module, probe: Tensor) -> nn.Module:
     """Merge each batch norm into the convolution that alone feeds it, and let ReLUs overwrite what only they read."""
     traced = fx.symbolic_trace(network)
+    # Tracing drops hooks and some writes, which may matter on other images than the probe.
+    if any(map(has_hooks, network.modules())) or outline(record(traced, probe)) != outline(record(network, probe)):
+        return network
     modules = {node: traced.get_submodule(str(node.target)) for node in traced.graph.find_nodes(op="call_module")}
     calls = Counter(modules.values())
     for node, norm in modules.items():

@@ -1,11 +1,14 @@
 """Counting the network's votes under noise, with the draws of many images packed into each batch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from robustlit.certify.smoothing.runner import Runner
 from robustlit.certify.smoothing.tally import Array
+from robustlit.randomness import global_states
 from robustlit.seeding import Draws
 
 _NOISE_VALUES_AT_ONCE = 2**20
@@ -22,32 +25,58 @@ class Ballot:
 
     def __init__(
         self,
-        network: Callable[[Tensor], Tensor],
+        network: Runner,
         images: Tensor,
         noise: Draws,
         *,
-        classes: int,
         sigma: float,
         batch_size: int,
     ) -> None:
         self.network, self.images, self.noise, self.sigma = network, images, noise, sigma
         self.batch = images.new_zeros(batch_size, *images.shape[1:])
-        self.classes, self.draws = classes, 0
+        self.classes, self.draws = network.classes, 0
 
     def __call__(self, rows: Array, count: int) -> Array:
         """The (rows, K + 1) votes of ``count`` new draws for each row; the last column holds the spoiled ones."""
-        classes, done = self.classes, 0
-        votes = torch.zeros(len(rows), classes + 1, dtype=torch.long, device=self.images.device)
+        if not self.network.shares_draws:
+            states = partial(global_states, self.images.device, with_torch=not self.network.randomness)
+            before, votes = states(), self._count(self._packed(rows, count), len(rows))
+            self.network.shares_draws = states() != before  # it may draw only on some images
+        if self.network.shares_draws:
+            votes = self._count(self._apart(rows, count), len(rows))
+        self.draws += len(rows) * count
+        return votes.cpu().numpy()
+
+    def _count(self, outputs: Iterator[tuple[Tensor, Tensor]], rows: int) -> Tensor:
+        """From logits, and for each which of the rows it belongs to."""
+        classes = self.classes
+        votes = torch.zeros(rows, classes + 1, dtype=torch.long, device=self.images.device)
+        for logits, owner in outputs:
+            best, choice = logits.max(dim=1)  # NaN anywhere in a row makes its maximum NaN.
+            cells = owner * (classes + 1) + choice.masked_fill(~best.isfinite(), classes)
+            votes.view(-1).index_add_(0, cells, torch.ones_like(cells))
+        return votes
+
+    def _packed(self, rows: Array, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+        done = 0
         for filled in self._fill_batches(rows, count):
             # Even a part-filled batch runs whole: kernels, and so their rounding, change with the batch's size.
             logits = self.network(self.batch)[:filled]
-            best, choice = logits.max(dim=1)  # NaN anywhere in a row makes its maximum NaN.
-            owner = torch.arange(done, done + filled, device=logits.device) // count
-            cells = owner * (classes + 1) + choice.masked_fill(~best.isfinite(), classes)
-            votes.view(-1).index_add_(0, cells, torch.ones_like(cells))
+            yield logits, torch.arange(done, done + filled, device=logits.device) // count
             done += filled
-        self.draws += done
-        return votes.cpu().numpy()
+
+    def _apart(self, rows: Array, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """No call holds two copies of one image, so what the network draws for a call is new at each of its votes."""
+        for owners in torch.arange(len(rows), device=self.images.device).split(len(self.batch)):
+            chosen = torch.as_tensor(rows)[owners.cpu()]
+            images, noise = self.images[chosen], self.noise[chosen]
+            piece = min(max(1, _NOISE_VALUES_AT_ONCE // images.numel()), len(self.batch))
+            for start in range(0, count, piece):
+                noisy = images[:, None] + self.sigma * noise.normal(min(piece, count - start), *images.shape[1:]).to(
+                    images
+                )
+                calls = noisy.transpose(0, 1).contiguous()
+                yield torch.cat([self.network(batch) for batch in calls]), owners.repeat(len(calls))
 
     def _fill_batches(self, rows: Array, count: int) -> Iterator[int]:
         filled = 0
