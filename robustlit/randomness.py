@@ -35,7 +35,7 @@ class Randomness(NamedTuple):
 def randomness_of(network: nn.Module, images: Tensor) -> Randomness | None:
     """How the network is random in eval mode, on copies of the first image, or None if it is not.
 
-    _DrawLog from a generator that the network seeds alike in every call are constants, and do not count. All generators
+    Draws from a generator that the network seeds alike in every call are constants, and do not count. All generators
     are left as they were.
     """
     with in_eval_mode(network), eagerly(), ExitStack() as restore:
