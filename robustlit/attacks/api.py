@@ -1,6 +1,7 @@
 """The two questions: can the attacker win at all, and which targets can they reach?"""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,8 +9,8 @@ from torch import Tensor
 
 from robustlit.attacks.ledger import Ledger
 from robustlit.attacks.oracle import Oracle
-from robustlit.attacks.outside import CustomAttack, run_autoattack, run_custom
-from robustlit.attacks.suites import run_fgsm, run_pgd, run_strong
+from robustlit.attacks.outside import CustomAttack, refuse_mostly_thrown_out, run_autoattack, run_custom
+from robustlit.attacks.suites import run_fgsm, run_pgd, run_probe, run_strong
 from robustlit.attacks.victim import Victim
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError
@@ -58,10 +59,10 @@ def attack(
 
     The ball is ``threat``; it is for the caller to apply ``settings.eps``. Every win lies in it and has been confirmed
     by the victim's judge. Rows without wins cost nothing. The network's state and the global generators are left
-    untouched, and but for rounding an image's result does not depend on its batch (outside attacks aside).
+    untouched, and but for rounding an image's result does not depend on its batch (outside attacks aside). So
+    ``settings.escalate``, which looks at a whole set, is left to evaluations.
     """
-    plan = _plan(settings, custom)
-    return outcome_of(batch, carry_out(plan, victim, batch, wins, threat, seed=seed, draws=settings.draws))
+    return outcome_of(batch, _checked(search(victim, batch, wins, threat, settings, seed=seed, custom=custom)))
 
 
 def reach(
@@ -75,11 +76,38 @@ def reach(
     custom: Sequence[CustomAttack] = (),
 ) -> Reached:
     """As ``attack``, but for every pair in ``targets``. A target that is hit on the way to another counts too."""
-    plan = _plan(settings, custom)
-    ledger = carry_out(plan, victim, batch, targets, threat, seed=seed, draws=settings.draws, every_pair=True)
+    ledger = _checked(search(victim, batch, targets, threat, settings, seed=seed, custom=custom, every_pair=True))
     if ledger is None:
         return Reached(torch.zeros_like(targets, device=batch.images.device), {})
     return Reached(ledger.wins & ~ledger.open, ledger.examples)
+
+
+def search(
+    victim: Victim,
+    batch: Batch,
+    wins: Tensor,
+    threat: Threat,
+    settings: AttackSettings,
+    *,
+    seed: int,
+    custom: Sequence[CustomAttack] = (),
+    every_pair: bool = False,
+) -> Ledger | None:
+    """The whole record of ``attack`` or ``reach``, for a caller who judges outside attacks over many batches."""
+
+    def plan(ledger: Ledger) -> None:
+        _SUITES[settings.suite](ledger, settings)
+        run_custom(ledger, custom, settings)
+
+    return carry_out(plan, victim, batch, wins, threat, seed=seed, draws=settings.draws, every_pair=every_pair)
+
+
+def probe(
+    victim: Victim, batch: Batch, wins: Tensor, threat: Threat, settings: AttackSettings, *, seed: int
+) -> Ledger | None:
+    """A taste of ``strong``, for images that ``pgd`` has left standing."""
+    plan = partial(run_probe, settings=settings)
+    return carry_out(plan, victim, batch, wins, threat, seed=seed, draws=settings.draws)
 
 
 def predict(victim: Victim, batch: Batch, *, seed: int) -> Tensor:
@@ -135,13 +163,12 @@ def outcome_of(batch: Batch, ledger: Ledger | None) -> Outcome:
     return Outcome(examples, prediction, prediction >= 0, by)
 
 
-def _plan(settings: AttackSettings, custom: Sequence[CustomAttack]) -> Callable[[Ledger], None]:
-    def plan(ledger: Ledger) -> None:
-        _SUITES[settings.suite](ledger, settings)
-        for function in custom:
-            run_custom(ledger, function)
-
-    return plan
+def _checked(ledger: Ledger | None) -> Ledger | None:
+    if ledger is not None and ledger.offered:
+        attacked = int(torch.stack(list(ledger.offered.values())).any(dim=0).sum())
+        stood_in = int(ledger.stood_in.sum())
+        refuse_mostly_thrown_out(list(ledger.offered), ledger.threat, stood_in=stood_in, attacked=attacked)
+    return ledger
 
 
 def _check(batch: Batch, wins: Tensor, threat: Threat) -> None:

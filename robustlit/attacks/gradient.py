@@ -9,6 +9,7 @@ from robustlit.attacks.ball import per_image, unit
 from robustlit.attacks.pursuit import Pursuit
 
 _BLURRED_SHARE = 0.6
+_HARDENING = 10
 
 
 def fgsm(pursuit: Pursuit, steps: int = 1) -> None:
@@ -19,12 +20,13 @@ def fgsm(pursuit: Pursuit, steps: int = 1) -> None:
         pursuit.finish(ball.project(ball.centres + ball.threat.eps * direction))
 
 
-def pgd(pursuit: Pursuit, steps: int, *, start: Tensor | None = None, blur: float = 0.0) -> None:
+def pgd(pursuit: Pursuit, steps: int, *, start: Tensor | None = None, blur: float = 0.0, softest: float = 0.0) -> None:
     """Projected gradient descent from a random start (Madry et al., 2018).
 
     Departures from the paper: the step shrinks along a cosine, so that there is no size to tune, and gradients are
     averaged with momentum, which also averages out noise. A given ``start`` is refined with short steps. With
-    ``blur``, the early gradients are read under normal noise, whose deviation falls from that to zero.
+    ``blur``, the early gradients are read under normal noise, whose deviation falls from that to zero. With
+    ``softest``, all are read through activations that start that soft and harden step by step.
     """
     if not len(pursuit):
         return
@@ -36,7 +38,8 @@ def pgd(pursuit: Pursuit, steps: int, *, start: Tensor | None = None, blur: floa
     velocity = torch.zeros_like(points)
     for step in range(steps):
         spread = blur * max(0.0, 1 - step / (_BLURRED_SHARE * steps))
-        reading = pursuit.read(pursuit.jittered(points, spread, step) if spread else points, step)
+        softness = softest / _HARDENING ** (step / steps)
+        reading = pursuit.read(pursuit.jittered(points, spread, step) if spread else points, step, softness=softness)
         gradient = reading.gradient.nan_to_num_(0, 0, 0)
         velocity = unit(gradient).add_(velocity, alpha=momentum)
         if (going := pursuit.report_reading(None if spread else points, reading, step)) is not None:
@@ -57,6 +60,16 @@ def blurred(pursuit: Pursuit, steps: int) -> None:
     threat, pixels = pursuit.ball.threat, pursuit.ball.centres.shape[1:].numel()
     # An L2 ball lets a few pixels move much further than an even share of the radius would.
     pgd(pursuit, steps, blur=threat.eps * (2 / 3 if threat.norm == "linf" else 4 / math.sqrt(pixels)))
+
+
+def softened(pursuit: Pursuit, steps: int) -> None:
+    """PGD that sees through flat activations at any depth, by chords that span a layer's whole range."""
+    pgd(pursuit, steps, softest=2.0)
+
+
+def finely_softened(pursuit: Pursuit, steps: int) -> None:
+    """The same with short chords, which show the single stairs of a quantised layer."""
+    pgd(pursuit, steps, softest=0.2)
 
 
 def apgd(pursuit: Pursuit, steps: int) -> None:

@@ -1,6 +1,8 @@
 """The one place where a point becomes a win. Searches only propose."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -50,6 +52,12 @@ class Ledger:
         """The least that it has been at any iterate."""
         self.blind = torch.zeros_like(wins[:, 0])
         """(N,) bool: a gradient search found no gradient to start along."""
+        self.offered: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros_like(self.blind).long())
+        """For each outside attack, (N,) how many points it returned."""
+        self.thrown_out: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros_like(self.blind).long())
+        """How many of those were not in the ball."""
+        self.stood_in = torch.zeros_like(self.blind)
+        """(N,) bool: no outside attack gave a point of the ball, so one of our suites took their place."""
         self._judgements: Counter[tuple[int, int]] = Counter()
         self._waiting: dict[tuple[int, int], _Candidate] = {}
 
@@ -60,6 +68,14 @@ class Ledger:
     def progress(self) -> Tensor:
         """(N, K): the share of each open pair's gap that some iterate has closed; -1 for the other pairs."""
         return (1 - self.gap / self.first_gap.clamp_min(1e-30)).clamp_min(0).masked_fill(~self.open, -1)
+
+    @contextmanager
+    def set_aside(self, pairs: Tensor) -> Iterator[None]:
+        """Hide some (N, K) pairs from the searches in the block."""
+        hidden = self.open & pairs
+        self.open &= ~hidden
+        yield
+        self.open |= hidden
 
     def try_images(self) -> None:
         """The image itself is a point of the ball."""

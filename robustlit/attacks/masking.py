@@ -13,7 +13,7 @@ from robustlit.attacks.ledger import Ledger
 from robustlit.attacks.oracle import Oracle
 from robustlit.attacks.pursuit import Pursuit
 from robustlit.attacks.square import square
-from robustlit.attacks.suites import descend, one_by_one
+from robustlit.attacks.suites import descend, one_by_one, see_through
 from robustlit.attacks.victim import Victim
 from robustlit.data.imageset import Batch
 from robustlit.modes import in_eval_mode
@@ -35,36 +35,37 @@ class Sign(NamedTuple):
     detail: str
 
 
-def check_masking(victim: Victim, batch: Batch, threat: Threat, settings: AttackSettings, *, seed: int) -> list[Sign]:
-    """Four checks on a sample of clean images; about 64 are enough. None if there are no images or eps is 0.
+class _Symptoms(NamedTuple):
+    """(N,) bool each, after the (N, K) scores."""
 
-    The searches try to change the network's own prediction with its own gradients, unaided. Under smoothing they look
-    at the base network, and the judge is never called.
+    scores: Tensor
+    flat: Tensor
+    invalid: Tensor
+    by_queries: Tensor
+    by_one_step: Tensor
+    by_aids: Tensor
+    missed: Tensor
+    """One of those three won, and PGD kept failing."""
+    unbroken: Tensor
+
+
+def check_masking(
+    victim: Victim, batch: Batch, threat: Threat, settings: AttackSettings, *, seed: int, at_once: int | None = None
+) -> list[Sign]:
+    """Five checks on a sample of clean images; about 64 are enough. None if there are no images or eps is 0.
+
+    The searches try to change the network's own prediction, and all but the last check's use its own gradients,
+    unaided. Under smoothing they look at the base network, and the judge is never called. ``at_once`` limits the images
+    in memory.
     """
     if not len(batch.images) or threat.eps == 0:
         return []
-    with in_eval_mode(victim.network):
-        batch = Batch(*(tensor.detach().to(batch.images.device, copy=True) for tensor in batch))
-        oracle = Oracle(Victim(victim.network), batch.images, draws=settings.draws, seed=seed)
-        scores = oracle.scores(batch.images, batch.indices, ("masking",))
-        wins = mistakes(scores.argmax(dim=1), oracle.traits.classes)
-
-        def broken(plan: Callable[[Ledger], None], rows: Tensor, within: Threat = threat) -> Tensor:
-            ledger = Ledger(oracle, batch, wins & rows[:, None], within, every_pair=False)
-            if rows.any():
-                ledger.try_images()
-                plan(ledger)
-                ledger.close()
-            return rows & ~ledger.open.any(dim=1)
-
-        everything = torch.ones_like(wins[:, 0])
-        flat, invalid = _useless_gradients(Ledger(oracle, batch, wins, threat, every_pair=False))
-        standing = ~broken(_many_steps, everything)
-        by_one_step, by_queries = broken(_one_step, standing), broken(_queries, standing)
-        # One search can be unlucky: it is a sign only if the gradients keep failing.
-        missed = ~broken(_persist, by_one_step | by_queries)
-        whole_range = Threat(norm="linf", eps=0.5).at(1.0)
-        unbroken = ~broken(_persist, standing, whole_range) & standing
+    size = at_once or len(batch.images)
+    parts = [
+        _symptoms(victim, batch.rows(slice(start, start + size)), threat, settings, seed)
+        for start in range(0, len(batch.images), size)
+    ]
+    scores, flat, invalid, by_queries, by_one_step, by_aids, missed, unbroken = map(torch.cat, zip(*parts, strict=True))
 
     # A model that has collapsed to one answer has nothing to hide.
     constant = len(scores) > 1 and bool((scores == scores[0]).all()) and not (by_queries.any() or invalid.any())
@@ -80,7 +81,35 @@ def check_masking(victim: Victim, batch: Batch, threat: Threat, settings: Attack
         sign("gradient-free beats gradient", by_queries & missed, _BEATEN, "Square won where PGD failed on"),
         sign("one step beats many", by_one_step & missed, _BEATEN, "FGSM won where PGD failed on"),
         sign("unbounded attack fails", unbroken, _UNBROKEN, "PGD, free to change every pixel at will, failed on"),
+        sign("flat activations", by_aids & missed, _BEATEN, "a search that sees through them won where PGD failed on"),
     ]
+
+
+def _symptoms(victim: Victim, batch: Batch, threat: Threat, settings: AttackSettings, seed: int) -> _Symptoms:
+    with in_eval_mode(victim.network):
+        batch = Batch(*(tensor.detach().to(batch.images.device, copy=True) for tensor in batch))
+        oracle = Oracle(Victim(victim.network), batch.images, draws=settings.draws, seed=seed, mends=False)
+        scores = oracle.scores(batch.images, batch.indices, ("masking",))
+        wins = mistakes(scores.argmax(dim=1), oracle.traits.classes)
+
+        def broken(plan: Callable[[Ledger], None], rows: Tensor, within: Threat = threat) -> Tensor:
+            ledger = Ledger(oracle, batch, wins & rows[:, None], within, every_pair=False)
+            if rows.any():
+                ledger.try_images()
+                plan(ledger)
+                ledger.close()
+            return rows & ~ledger.open.any(dim=1)
+
+        everything = torch.ones_like(wins[:, 0])
+        flat, invalid = _useless_gradients(Ledger(oracle, batch, wins, threat, every_pair=False))
+        standing = ~broken(_many_steps, everything)
+        by_one_step, by_queries = broken(_one_step, standing), broken(_queries, standing)
+        by_aids = broken(_aided, standing)
+        # One search can be unlucky: it is a sign only if the gradients keep failing.
+        missed = ~broken(_persist, by_one_step | by_queries | by_aids)
+        whole_range = Threat(norm="linf", eps=0.5).at(1.0)
+        unbroken = ~broken(_persist, standing, whole_range) & standing
+    return _Symptoms(scores, flat, invalid, by_queries, by_one_step, by_aids, missed, unbroken)
 
 
 def _useless_gradients(ledger: Ledger) -> tuple[Tensor, Tensor]:
@@ -103,6 +132,10 @@ def _persist(ledger: Ledger) -> None:
     descend(ledger, pgd, losses.cross_entropy, ledger.open, steps=2 * _STEPS, attempt=("again",))
     for targets in one_by_one(ledger, ledger.open, most=3):
         descend(ledger, pgd, losses.md, targets, steps=_STEPS)
+
+
+def _aided(ledger: Ledger) -> None:
+    see_through(ledger, _STEPS)
 
 
 def _queries(ledger: Ledger) -> None:

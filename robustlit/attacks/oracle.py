@@ -1,18 +1,19 @@
 """What a search may ask of the victim: scores, gradients and votes, averaged over noise where there is any."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from robustlit.attacks.aids import Aids
 from robustlit.attacks.borrowing import seeded_globally
-from robustlit.attacks.first_layer import QuickFirstLayer
+from robustlit.attacks.differentiation import NoGradient, gradient_of
 from robustlit.attacks.losses import FAR
-from robustlit.attacks.straight_through import StraightThrough
+from robustlit.attacks.replay import Forward
 from robustlit.attacks.victim import Victim, examine, with_ordinary_weights
 from robustlit.seeding import Draws, derive_seed
 
@@ -32,21 +33,24 @@ class Reading(NamedTuple):
     """(N, K) finite logits; under noise, the log of the mean softmax (Salman et al., 2019)."""
     loss: Tensor
     gradient: Tensor
-    """Zero where the network has none; it may hold NaN."""
+    """Zero where the network has none; it holds NaN only if the oracle does not mend."""
 
 
 class Oracle:
-    def __init__(self, victim: Victim, images: Tensor, *, draws: int, seed: int) -> None:
+    def __init__(self, victim: Victim, images: Tensor, *, draws: int, seed: int, mends: bool = True) -> None:
         self.victim = victim
         self.network = with_ordinary_weights(victim.network)
         self.traits = examine(self.network, images)
         self.noisy = victim.sigma > 0 or self.traits.random
+        self.aids = Aids(self.network, images)
+        self.mends = mends
         self.draws = draws
         self.seed = seed
         self.capacity = max(len(images), _PIXELS_A_CALL // images[0].numel())
 
     def scores(self, points: Tensor, indices: Tensor, purpose: Purpose) -> Tensor:
-        return torch.cat([self._scores(points[part], indices[part], purpose) for part in self._parts(len(points))])
+        parts = self._parts(len(points))
+        return torch.cat([self._scores(self.network, points[part], indices[part], purpose) for part in parts])
 
     def read(
         self,
@@ -55,24 +59,37 @@ class Oracle:
         purpose: Purpose,
         loss: Callable[[Tensor, slice], Tensor],
         *,
-        straight_through: bool = False,
+        softness: float = 0.0,
+        behind_stem: bool = False,
     ) -> Reading:
-        """Scores, and the value and gradient of ``loss(scores, which rows they are)``."""
-        if not self.traits.differentiable:
-            scores = self.scores(points, indices, purpose)
-            return Reading(scores, loss(scores, slice(None)), torch.zeros_like(points))
-        readings = []
-        for part in self._parts(len(points)):
-            with torch.enable_grad():
-                leaf = points[part].detach().requires_grad_()
-                with (
-                    StraightThrough() if straight_through else nullcontext(),
-                    QuickFirstLayer() if self.traits.quick_first_layer else nullcontext(),
-                ):
-                    scores = self._scores(leaf, indices[part], purpose)
+        """Scores, and the value and gradient of ``loss(scores, which rows they are)``.
+
+        With ``softness`` the gradient is that of ``Softening``; with ``behind_stem``, that at the stem's output.
+        """
+
+        def read_part(part: slice) -> Reading:
+            found: list[Tensor] = []
+
+            def forward(leaf: Tensor) -> Tensor:
+                if behind_stem and (stem := self.aids.stem):
+                    scores = self._as_logits(stem.nudged(points[part], leaf))
+                else:
+                    scores = self._scores(self.aids.forward(softness), leaf, indices[part], purpose)
                 values = loss(scores, part)
-                (gradient,) = torch.autograd.grad(values.sum(), leaf)
-            readings.append(Reading(scores.detach(), values.detach(), gradient))
+                found[:] = scores.detach(), values.detach()
+                return values
+
+            try:
+                at = torch.zeros_like(points[part]) if behind_stem else points[part]
+                gradient = gradient_of(forward, at, mend=self.mends)
+            except NoGradient as cut:
+                if not (softness or behind_stem):
+                    warnings.warn(f"the network has no gradients, so attacks must do without: {cut}", stacklevel=1)
+                scores = self.scores(points[part], indices[part], purpose)
+                return Reading(scores, loss(scores, part), torch.zeros_like(points[part]))
+            return Reading(found[0], found[1], gradient)
+
+        readings = [read_part(part) for part in self._parts(len(points))]
         return readings[0] if len(readings) == 1 else Reading(*map(torch.cat, zip(*readings, strict=True)))
 
     def votes(self, points: Tensor, indices: Tensor, purpose: Purpose, *, draws: int) -> Tensor:
@@ -83,7 +100,9 @@ class Oracle:
         for row in range(len(points)):
             for done in range(0, draws, at_once):
                 one = slice(row, row + 1)
-                logits = self._sample(points[one], indices[one], (*purpose, done), min(at_once, draws - done))
+                logits = self._sample(
+                    self.network, points[one], indices[one], (*purpose, done), min(at_once, draws - done)
+                )
                 counts[row] += one_hot(logits[0].argmax(dim=1), self.traits.classes).sum(dim=0)
         return counts
 
@@ -92,7 +111,7 @@ class Oracle:
         if self.victim.judge is not None:
             return self.victim.judge(points.clone(), indices).to(points.device)
         if not self.noisy:
-            return self._outputs(points.clone()).argmax(dim=1)
+            return self._outputs(self.network, points.clone()).argmax(dim=1)
         if not self.victim.sigma:
             return self.votes(points, indices, ("judge",), draws=_NETWORK_VOTES).argmax(dim=1)
         from scipy.stats import binom
@@ -106,34 +125,37 @@ class Oracle:
         size = max(1, self.capacity // self.draws) if self.noisy else count
         return (slice(start, start + size) for start in range(0, count, size))
 
-    def _scores(self, points: Tensor, indices: Tensor, purpose: Purpose) -> Tensor:
+    def _scores(self, network: Forward, points: Tensor, indices: Tensor, purpose: Purpose) -> Tensor:
         if not self.noisy:
-            return self._logits(points.clone())  # a copy, for networks that normalise in place
-        samples = self._sample(points, indices, purpose, self.draws)
+            return self._logits(network, points.clone())  # a copy, for networks that normalise in place
+        samples = self._sample(network, points, indices, purpose, self.draws)
         return samples.log_softmax(dim=2).logsumexp(dim=1) - math.log(self.draws)
 
-    def _sample(self, points: Tensor, indices: Tensor, purpose: Purpose, draws: int) -> Tensor:
+    def _sample(self, network: Forward, points: Tensor, indices: Tensor, purpose: Purpose, draws: int) -> Tensor:
         """(N, draws, K) logits."""
         copies = points[:, None].expand(-1, draws, -1, -1, -1)
         if self.victim.sigma:
             noise = Draws.of(indices, self.seed, "attack noise", *purpose, device=points.device)
             copies = copies + self.victim.sigma * noise.normal(*copies.shape[1:])
         if not self.traits.random:
-            return self._logits(copies.flatten(0, 1)).unflatten(0, (len(points), draws))
+            return self._logits(network, copies.flatten(0, 1)).unflatten(0, (len(points), draws))
         samples = []
         for own, index in zip(copies, indices.tolist(), strict=True):
             # The network draws for a whole call at once: only calls of its own keep an image apart from its batch.
             with seeded_globally(derive_seed(self.seed, "attack network", *purpose, index), points.device):
                 calls = own.split(1 if self.traits.shares_draws else draws)
-                samples.append(torch.cat([self._logits(call.clone()) for call in calls]))
+                samples.append(torch.cat([self._logits(network, call.clone()) for call in calls]))
         return torch.stack(samples)
 
-    def _outputs(self, points: Tensor) -> Tensor:
+    def _outputs(self, network: Forward, points: Tensor) -> Tensor:
         # A network that ends in squeeze() loses its first dimension once a single image is left.
-        return self.network(points).reshape(len(points), self.traits.classes)
+        return network(points).reshape(len(points), self.traits.classes)
 
-    def _logits(self, points: Tensor) -> Tensor:
-        outputs = self._outputs(points).float()
+    def _logits(self, network: Forward, points: Tensor) -> Tensor:
+        return self._as_logits(self._outputs(network, points))
+
+    def _as_logits(self, outputs: Tensor) -> Tensor:
+        outputs = outputs.float()
         if self.traits.probabilities:  # near 1 they no longer change, whereas the logarithms of the others do
             outputs = torch.where(outputs > 1e-37, outputs.clamp_min(1e-37).log(), outputs - 86)
         return outputs.nan_to_num(FAR).clamp(-FAR, FAR)  # argmax ranks NaN first too

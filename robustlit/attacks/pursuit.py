@@ -24,14 +24,12 @@ class Pursuit:
         name: str,
         *,
         attempt: tuple[int | str, ...] = (),
-        straight_through: bool = False,
     ) -> None:
         self.ledger = ledger
         self.oracle = ledger.oracle
         self.loss = loss
         self.name = name
         self.purpose = (name, *attempt)
-        self.straight_through = straight_through
         self.rows = (targets & ledger.open).any(dim=1).nonzero()[:, 0]
         self.targets = (targets & ledger.open)[self.rows]
         self.rivals = ledger.rivals(self.rows, self.targets)
@@ -51,13 +49,14 @@ class Pursuit:
         moved = points + torch.empty_like(points[0]).normal_(0, spread, generator=generator)
         return moved.clamp_(0, 1) if self.ball.threat.clip else moved
 
-    def read(self, points: Tensor, step: int) -> Reading:
+    def read(self, points: Tensor, step: int, *, softness: float = 0.0, behind_stem: bool = False) -> Reading:
         return self.oracle.read(
             points,
             self.indices,
             (*self.purpose, step),
             lambda scores, part: self.loss(scores, self.targets[part], self.rivals[part]),
-            straight_through=self.straight_through,
+            softness=softness,
+            behind_stem=behind_stem,
         )
 
     def scores(self, points: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from robustlit.attacks.api import attack, mistakes, predict
-from robustlit.attacks.outside import CustomAttack
+from robustlit.attacks.outside import CustomAttack, name_of
 from robustlit.attacks.victim import Victim
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError, nearest
@@ -146,12 +146,15 @@ def from_robustml(make: Callable[[RobustmlModel], Any] | Any) -> CustomAttack:
                     example = adversary.run(x.copy(), int(labels[row]), target)
                     if np.shape(example) != x.shape:
                         raise InputError(f"a robustml attack must return shape {x.shape}, not {np.shape(example)}")
-                    examples[row] = model.batch_of(example).images[0]
-                    if untargeted or (model.threat_model.check(x, example) and wins[row, model.classify(example)]):
+                    legal = model.threat_model.check(x, example)
+                    won = legal and not untargeted and wins[row, model.classify(example)]
+                    if won or not legal or untargeted:  # a later miss must not hide a point that is thrown out
+                        examples[row] = model.batch_of(example).images[0]
+                    if won:
                         break
         return examples
 
-    run.__name__ = getattr(make, "__name__", type(make).__name__)
+    run.__name__ = name_of(make)
     return run
 
 

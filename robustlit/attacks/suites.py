@@ -2,24 +2,36 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, update_wrapper
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from robustlit.attacks import losses
 from robustlit.attacks.fab import fab
-from robustlit.attacks.gradient import apgd, blurred, fgsm, pgd
+from robustlit.attacks.gradient import apgd, blurred, fgsm, finely_softened, pgd, softened
 from robustlit.attacks.ledger import Ledger
 from robustlit.attacks.losses import FAR
+from robustlit.attacks.oracle import Purpose
+from robustlit.attacks.pixelwise import Levels, pixelwise
 from robustlit.attacks.pursuit import Pursuit
 from robustlit.attacks.square import square
 from robustlit.settings.attack import AttackSettings
 
 Search = Callable[[Pursuit, int], None]
 
+
+class Budget(NamedTuple):
+    steps: int
+    queries: int
+
+
 PGD_STEPS, STRONG_STEPS = 30, 100
 PGD_QUERIES, STRONG_QUERIES = 1000, 5000
+BUDGETS = {"pgd": Budget(PGD_STEPS, PGD_QUERIES), "strong": Budget(STRONG_STEPS, STRONG_QUERIES)}
+
+_PROBE_QUERIES = 800
 
 _UNTARGETED_TRIES = 9
 """Classes that are aimed at one by one, as in AutoAttack. In ``strong``, a group gets all."""
@@ -29,6 +41,9 @@ _HALFWAY, _NEAR, _VERY_NEAR = 0.5, 0.7, 0.85
 
 _CLEARLY_BETTER = 0.05
 """A search that closes this much more of the gap than gradient descent did shows that the gradients mislead."""
+
+_STEM_VALUES = 2**20
+"""How many pixels have their levels worked out at once."""
 
 _FAB_NEAR = 1.5
 """In radii: a boundary point of FAB's that is this near is worth refining inside the ball."""
@@ -53,44 +68,123 @@ def run_strong(ledger: Ledger, settings: AttackSettings) -> None:
     for restart in range(settings.restarts):
         _quick_round(ledger, min(steps, PGD_STEPS), restart)
         _thorough_round(ledger, steps, restart)
+        if restart == 0:
+            _through_stem(ledger, (steps + 1) // 2)
+        for search in _softened_searches(ledger):
+            _sweep(ledger, _any(ledger.open), search, search, (steps + 1) // 2, (restart, "thorough"))
     # Under noise a query costs many passes, and averaging has smoothed away what Square is there to find.
     searched = ledger.blind if ledger.oracle.noisy else torch.ones_like(ledger.blind)
     _square(ledger, searched, STRONG_QUERIES if settings.queries is None else settings.queries)
 
 
+def run_probe(ledger: Ledger, settings: AttackSettings) -> None:
+    """One short search of each kind that ``strong`` adds, to learn cheaply whether it would beat ``pgd``."""
+    steps, attempt = (settings.steps or STRONG_STEPS) // 2 + 1, ("probe",)
+    everyone = _any(ledger.open)
+    _towards_any(ledger, partial(descend, ledger, apgd, steps=steps, attempt=attempt), everyone)
+    _fab(ledger, ledger.open & (_ranks(ledger, ledger.open) == 0), (steps + 1) // 2)
+    for search in _softened_searches(ledger) or [blurred]:
+        _towards_any(ledger, partial(descend, ledger, search, steps=min(steps, PGD_STEPS), attempt=attempt), everyone)
+    queries = STRONG_QUERIES if settings.queries is None else settings.queries
+    _square(ledger, ~ledger.blind, min(queries, _PROBE_QUERIES))
+    _square(ledger, ledger.blind, queries)  # these have withstood a short one
+
+
 def _quick_round(ledger: Ledger, steps: int, restart: int) -> None:
-    noisy = ledger.oracle.noisy
-    if restart == 0 and not noisy:
+    """Along the network's own gradients, then past whatever is flat in it."""
+    first = restart == 0 and not ledger.oracle.noisy
+    if first:
         run_fgsm(ledger)
-    _bridge_rounding(ledger, partial(descend, ledger, pgd, steps=steps, attempt=(restart,)))
-    scout = partial(descend, ledger, pgd, steps=steps if noisy else math.ceil(steps / 3), attempt=(restart,))
-    press = partial(descend, ledger, _far_sighted(ledger), steps=steps, attempt=(restart, "press"))
+    _sweep(ledger, _any(ledger.open), pgd, _far_sighted(ledger), steps, (restart,), one_step=fgsm if first else None)
+    see_through(ledger, steps, restart)
+
+
+def see_through(ledger: Ledger, steps: int, restart: int = 0) -> None:
+    """The searches that need no slope in the network's activations."""
+    if restart == 0:  # it has no random start
+        _through_stem(ledger, math.ceil(steps / 3))
+    rows = _any(ledger.open)
+    for search in _softened_searches(ledger):
+        rows = _through_flats(ledger, search, rows, steps, restart)
+
+
+def _softened_searches(ledger: Ledger) -> list[Search]:
+    return [softened, finely_softened] if ledger.open.any() and ledger.oracle.aids.softens else []
+
+
+def _sweep(
+    ledger: Ledger,
+    rows: Tensor,
+    scouting: Search,
+    pressing: Search,
+    steps: int,
+    attempt: Purpose,
+    *,
+    one_step: Search | None = None,
+) -> None:
+    """A short search for each of ``rows``, (N, 1) bool, and full ones where a win has come near."""
+    noisy = ledger.oracle.noisy
+    scout = partial(descend, ledger, scouting, steps=steps if noisy else math.ceil(steps / 3), attempt=attempt)
+    press = partial(descend, ledger, pressing, steps=steps, attempt=(*attempt, "press"))
     # A model trained for L-infinity can look several times as robust to plain L2 PGD as it is, and show no near miss.
     enough = 0 if ledger.threat.norm == "l2" and not noisy else _HALFWAY
     if ledger.every_pair:
-        for targets in one_by_one(ledger, ledger.open):
+        for targets in one_by_one(ledger, rows):
             scout(losses.md, targets)
-        for targets in one_by_one(ledger, ledger.progress() >= enough):
+        for targets in one_by_one(ledger, rows & (ledger.progress() >= enough)):
             press(losses.md, targets)
-        for targets in one_by_one(ledger, ledger.progress() >= _VERY_NEAR):
+        for targets in one_by_one(ledger, rows & (ledger.progress() >= _VERY_NEAR)):
             press(losses.cross_entropy, targets)
         return
-    group = ~untargeted(ledger)
-    scout(losses.cross_entropy, ledger.open & ~group)
-    scout(losses.mdmul, ledger.open & group)
-    promising = _any(ledger.progress() >= enough)
-    press(losses.cross_entropy, ledger.open & promising & ~group)
-    press(losses.mdmul, ledger.open & promising & group)
-    if restart == 0 and not noisy:
-        # The highest logit need not be the nearest class. One step towards each tells, exactly so on a linear model.
-        several = ledger.open.sum(dim=1, keepdim=True) > 1
-        for targets in one_by_one(ledger, ledger.open & several, most=_UNTARGETED_TRIES):
-            descend(ledger, fgsm, losses.md, targets, steps=1)
+    _towards_any(ledger, scout, rows)
+    _towards_any(ledger, press, rows & _any(ledger.progress() >= enough))
+    if one_step:
+        _step_towards_each(ledger, one_step, rows)
     # A search for any win settles between targets that are both near, so each may be nearer than it looks.
     near = ledger.progress() >= _NEAR
     near &= _any(ledger.progress() >= _VERY_NEAR) | (near.sum(dim=1, keepdim=True) > 1)
-    for targets in one_by_one(ledger, near, most=3):
+    for targets in one_by_one(ledger, rows & near, most=3):
         press(losses.md, targets)
+
+
+def _step_towards_each(ledger: Ledger, search: Search, rows: Tensor) -> None:
+    """The highest logit need not be the nearest class. One step towards each tells, exactly so on a linear model."""
+    several = ledger.open.sum(dim=1, keepdim=True) > 1
+    for targets in one_by_one(ledger, rows & several, most=_UNTARGETED_TRIES):
+        descend(ledger, search, losses.md, targets, steps=1)
+
+
+def _towards_any(ledger: Ledger, go: Callable[[losses.Loss, Tensor], None], rows: Tensor) -> None:
+    group = ~untargeted(ledger)
+    go(losses.cross_entropy, ledger.open & rows & ~group)
+    go(losses.mdmul, ledger.open & rows & group)
+
+
+def _through_stem(ledger: Ledger, steps: int) -> None:
+    """Where the first layers treat each pixel alone, and bend it or pass no gradient."""
+    if ledger.oracle.noisy or not ledger.open.any() or (stem := ledger.oracle.aids.stem) is None:
+        return
+    wanted = (ledger.open.any(dim=1) & (ledger.blind | stem.bends)).nonzero()[:, 0]
+    at_once = max(1, _STEM_VALUES // ledger.batch.images[0].numel())
+    for rows in wanted.split(at_once) if len(wanted) else ():
+        search = update_wrapper(partial(pixelwise, levels=Levels.of(stem, ledger, rows)), pixelwise)
+        chosen = torch.zeros_like(ledger.blind).index_fill(0, rows, True)[:, None]
+        _sweep(ledger, chosen, search, search, steps, (), one_step=search)
+
+
+def _through_flats(ledger: Ledger, search: Search, rows: Tensor, steps: int, restart: int) -> Tensor:
+    """A trial of a softened search, and a whole sweep of the ``rows`` where it beats all before it. Returns those."""
+    before, wanted = ledger.progress().amax(dim=1, keepdim=True), ledger.open.clone()
+    near = before >= _VERY_NEAR
+    for chosen, length in ((rows & near, steps), (rows & ~near, math.ceil(steps / 6))):
+        for targets in one_by_one(ledger, chosen, most=1):
+            descend(ledger, search, losses.md, targets, steps=length, attempt=(restart, "trial"))
+    after = ledger.progress().amax(dim=1, keepdim=True)
+    misled = rows & ((after > before + _CLEARLY_BETTER) | _any(wanted & ~ledger.open) | ledger.blind[:, None])
+    _sweep(ledger, misled, search, search, steps, (restart,), one_step=search if restart == 0 else None)
+    if restart == 0:
+        _step_towards_each(ledger, search, rows & ~misled & (after >= _HALFWAY))
+    return misled
 
 
 def _far_sighted(ledger: Ledger) -> Search:
@@ -127,20 +221,18 @@ def descend(
     *,
     steps: int,
     attempt: tuple[int | str, ...] = (),
-    straight_through: bool = False,
 ) -> None:
     """One gradient search towards ``targets``, (N, K) bool, for the images that are still open."""
     if ledger.oracle.noisy and loss in (losses.md, losses.mdmax, losses.mdmul):
         # These go flat at the boundary, where a vote is still a toss-up.
         attempt, loss = (*attempt, loss.__name__), losses.margin
     name = f"{search.__name__}-{'ce' if loss is losses.cross_entropy else loss.__name__}"
-    name += "-bpda" if straight_through else ""
-    search(Pursuit(ledger, targets, loss, name, attempt=attempt, straight_through=straight_through), steps)
+    search(Pursuit(ledger, targets, loss, name, attempt=attempt), steps)
 
 
 def one_by_one(ledger: Ledger, targets: Tensor, *, most: int | None = None) -> Iterator[Tensor]:
     """Masks with at most one of each image's open ``targets``, nearest first, until none is left."""
-    targets = targets & ledger.open & (ledger.first_gap < FAR / 2)  # a class that is masked out cannot be reached
+    targets = targets & ledger.open & ~unreachable(ledger)
     ranks = _ranks(ledger, targets)
     for rank in range(targets.shape[1] if most is None else most):
         if not (targets & ledger.open & (ranks >= rank)).any():
@@ -150,8 +242,13 @@ def one_by_one(ledger: Ledger, targets: Tensor, *, most: int | None = None) -> I
 
 def untargeted(ledger: Ledger) -> Tensor:
     """(N, 1) bool: any mistake will do, as only one of the classes that compete is not a win."""
-    safe = (~ledger.wins & (ledger.first_gap < FAR / 2)).sum(dim=1, keepdim=True)
+    safe = (~ledger.wins & ~unreachable(ledger)).sum(dim=1, keepdim=True)
     return (safe <= 1) & (not ledger.every_pair)
+
+
+def unreachable(ledger: Ledger) -> Tensor:
+    """(N, K) bool: the classes that the network masks out."""
+    return ledger.first_gap >= FAR / 2
 
 
 def _ranks(ledger: Ledger, targets: Tensor) -> Tensor:
@@ -160,16 +257,6 @@ def _ranks(ledger: Ledger, targets: Tensor) -> Tensor:
 
 def _any(pairs: Tensor) -> Tensor:
     return pairs.any(dim=1, keepdim=True)
-
-
-def _bridge_rounding(ledger: Ledger, go: Callable[..., None]) -> None:
-    if not ledger.oracle.traits.rounds:
-        return
-    if not ledger.every_pair:
-        go(losses.cross_entropy, ledger.open, straight_through=True)
-    near = ledger.open if ledger.every_pair else ledger.open & _any(ledger.progress() >= _HALFWAY)
-    for targets in one_by_one(ledger, near, most=None if ledger.every_pair else 3):
-        go(losses.md, targets, straight_through=True)
 
 
 def _fab(ledger: Ledger, chosen: Tensor, steps: int) -> None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain
@@ -12,11 +10,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from robustlit.attacks.borrowing import seeded_globally
-from robustlit.attacks.first_layer import QuickFirstLayer
-from robustlit.attacks.straight_through import StraightThrough
 from robustlit.errors import InputError
 from robustlit.modes import in_eval_mode
 
@@ -40,13 +35,8 @@ class Traits(NamedTuple):
     """The network draws random numbers."""
     shares_draws: bool
     """It is random, but treats all the images of one call alike, so that copies do not sample it."""
-    differentiable: bool
-    rounds: bool
-    """The input passes through a step function that ``StraightThrough`` can bridge."""
     probabilities: bool
     """It ends in a softmax."""
-    quick_first_layer: bool
-    """``QuickFirstLayer`` applies to it, and leaves its gradient as it is."""
 
 
 def is_random(network: nn.Module, images: Tensor) -> bool:
@@ -71,18 +61,13 @@ def examine(network: nn.Module, images: Tensor) -> Traits:
             raise InputError("the network must return one tensor of logits, of shape (images, classes)")
         # Outputs may differ only now and then, so drawing a number is enough; NumPy's draws show only in the outputs.
         random = not torch.equal(before, _generator_state(images.device)) or _differ(first, network(twins.clone()))
-        gradient, rounds = _try_gradient(network, twins)
-        quick_first_layer = gradient is not None and _quickens(network, twins, gradient)
         # Logits can sum to 1 by chance at one image, so others have to agree.
         probabilities = _sums_to_one(first) and _sums_to_one(network(torch.rand_like(twins)))
     return Traits(
         classes=first.shape[1],
         random=random,
         shares_draws=random and not _differ(first[0], first[1]),
-        differentiable=gradient is not None,
-        rounds=rounds,
         probabilities=probabilities,
-        quick_first_layer=quick_first_layer,
     )
 
 
@@ -100,37 +85,3 @@ def _differ(first: Tensor, second: Tensor) -> bool:
     """By more than kernels that add in no fixed order would."""
     first, second = (logits.float().nan_to_num(0, 0, 0) for logits in (first, second))
     return bool((first - second).abs().amax() > 1e-5 * first.masked_fill(first < -1e8, 0).abs().amax())
-
-
-def _gradient(network: nn.Module, images: Tensor, *modes: TorchFunctionMode) -> Tensor:
-    leaf = images.clone().requires_grad_()
-    with seeded_globally(0, images.device), torch.enable_grad():
-        with ExitStack() as stack:
-            for mode in modes:
-                stack.enter_context(mode)
-            logits = network(leaf.clone())
-        return torch.autograd.grad(logits[:, 0].sum(), leaf)[0]
-
-
-def _try_gradient(network: nn.Module, images: Tensor) -> tuple[Tensor | None, bool]:
-    """The first logit's gradient, through any rounding, and whether there was rounding."""
-    bridge = StraightThrough()
-    try:
-        return _gradient(network, images, bridge), bridge.used
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:  # the graph is cut: by NumPy, by integers, or by an operator with no derivative
-        cause = str(error).partition("\n")[0]
-        warnings.warn(f"the network has no gradients, so only gradient-free attacks can work: {cause}", stacklevel=1)
-        return None, False
-
-
-def _quickens(network: nn.Module, images: Tensor, expected: Tensor) -> bool:
-    if not images.is_cpu or not any(isinstance(module, nn.Conv2d) for module in network.modules()):
-        return False
-    quick = QuickFirstLayer()
-    try:
-        gradient = _gradient(network, images, StraightThrough(), quick)
-    except RuntimeError:  # it recomputes its activations, say, or differentiates by its own weights
-        return False
-    return quick.used and bool((gradient - expected).abs().amax() <= 1e-4 * expected.abs().amax())

@@ -94,10 +94,17 @@ OBSTACLES = {
 }
 
 
-@pytest.mark.parametrize(("obstacle", "threat"), [*((name, LINF) for name in OBSTACLES), ("nan", L2)], ids=str)
+@pytest.mark.parametrize("obstacle", OBSTACLES)
+def test_an_obstacle_at_the_input_is_passed(linear, worst_margin, behind, obstacle):
+    problem = linear()
+    outcome = run(problem, network=behind(problem.network, OBSTACLES[obstacle]), queries=0)
+    assert torch.equal(outcome.won, worst_margin(problem, LINF) < 0)
+
+
+@pytest.mark.parametrize(("obstacle", "threat"), [("detached", L2), ("numpy", LINF), ("zero", LINF)], ids=str)
 def test_the_default_suite_falls_back_on_square_without_gradients(linear, worst_margin, behind, obstacle, threat):
     problem = linear(2)
-    outcome = run(problem, threat, network=behind(problem.network, OBSTACLES[obstacle]), queries=300)
+    outcome = run(problem, threat, network=behind(problem.network, after=OBSTACLES[obstacle]), queries=300)
     breakable = worst_margin(problem, threat) < 0
     assert outcome.won.sum() >= 0.7 * breakable.sum() > 0
     assert not (outcome.won & ~breakable).any()
@@ -184,7 +191,8 @@ def test_the_judge_has_the_last_word(mlp, answer):
 
 def test_restarts_add_wins_as_independent_tries_do(behind):
     def logits(images):  # only a quarter of the ball slopes towards the win
-        evidence = 100 * (images[:, 0, 0, 0] - 0.525).relu()
+        excess = images[:, 0, 0, 0] - 0.525
+        evidence = 100 * excess * (excess.detach() > 0)
         return torch.stack([torch.full_like(evidence, 2), evidence], dim=1)
 
     batch = Batch(torch.full((400, 1, 4, 4), 0.5), torch.zeros(400, dtype=torch.long), torch.arange(400))

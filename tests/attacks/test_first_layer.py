@@ -4,8 +4,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from robustlit.attacks import Victim, attack, first_layer, mistakes
+from robustlit.attacks.aids import Aids
 from robustlit.attacks.first_layer import QuickFirstLayer
-from robustlit.attacks.victim import examine
 from robustlit.data.imageset import Batch
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Threat
@@ -36,8 +36,8 @@ def test_a_network_that_recomputes_its_activations_is_attacked_alike(behind):
     network, images = nn.Sequential(nn.Conv2d(1, 4, 3), nn.Tanh(), nn.Flatten()), torch.rand(12, 1, 3, 3)
     recomputing = behind(nn.Identity(), lambda points: checkpoint(network, points, use_reentrant=False))
     recomputing.inner = network
-    assert examine(network, images).quick_first_layer
-    assert not examine(recomputing, images).quick_first_layer
+    assert Aids(network, images).quick_first_layer
+    assert not Aids(recomputing, images).quick_first_layer
     batch = Batch(images, network(images).argmax(dim=1), torch.arange(12))
     quick, plain = (
         attack(Victim(victim), batch, mistakes(batch.labels, 4), Threat(eps=0.1), AttackSettings(), seed=0).won

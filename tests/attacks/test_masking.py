@@ -7,18 +7,19 @@ from robustlit.data.imageset import Batch
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Threat
 
-ZERO, SQUARE, ONE_STEP, UNBOUNDED = (
+ZERO, SQUARE, ONE_STEP, UNBOUNDED, FLAT = (
     "zero or NaN gradients",
     "gradient-free beats gradient",
     "one step beats many",
     "unbounded attack fails",
+    "flat activations",
 )
 THREAT = Threat(eps=0.08)
 
 
 def found(network, batch, threat=THREAT, **victim):
     signs = check_masking(Victim(network, **victim), batch, threat, AttackSettings(), seed=0)
-    assert [sign.check for sign in signs] == [ZERO, SQUARE, ONE_STEP, UNBOUNDED]
+    assert [sign.check for sign in signs] == [ZERO, SQUARE, ONE_STEP, UNBOUNDED, FLAT]
     return {sign.check for sign in signs if sign.found}
 
 
@@ -68,6 +69,16 @@ def test_gradients_that_are_right_only_at_real_images_are_found(linear, behind):
 
     batch = problem.batch._replace(images=(problem.batch.images * 8).round() / 8)
     assert ONE_STEP in found(behind(problem.network, mislead_off_the_grid), batch)
+
+
+def test_saturation_that_leaves_some_gradient_is_found_whatever_fits_in_memory(linear, behind):
+    problem = linear(count=64)
+    victim = Victim(behind(problem.network, lambda images: (40 * (images - 0.5)).clamp(0, 1)))
+    whole, in_parts = (
+        check_masking(victim, problem.batch, THREAT, AttackSettings(), seed=0, at_once=size) for size in (None, 40)
+    )
+    assert whole == in_parts
+    assert FLAT in {sign.check for sign in whole if sign.found}
 
 
 def test_a_collapsed_model_is_not_said_to_mask(mlp, behind):

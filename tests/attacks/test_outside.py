@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from robustlit.attacks import Victim, attack
+from robustlit.attacks import Victim, attack, reach
 from robustlit.errors import InputError
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Threat
@@ -39,9 +39,23 @@ def test_a_custom_attack_gets_only_what_is_still_standing(mlp):
 
 
 @pytest.mark.parametrize("cheat", [lambda images: images.copy_(images.roll(1, 0)), lambda images: images * torch.nan])
-def test_examples_outside_the_ball_do_not_count_and_are_called_out(mlp, caplog, cheat):
-    assert not run(mlp, lambda network, images, *goal: cheat(images)).won.any()
+def test_an_attack_whose_points_are_thrown_out_is_refused_unless_another_ran(mlp, caplog, cheat):
+    with pytest.raises(InputError, match="24 of 24 images"):
+        run(mlp, lambda network, images, *goal: cheat(images))
     assert "24 of 24 examples are outside" in caplog.text
+    assert run(mlp, lambda network, images, *goal: cheat(images), suite="pgd").by == run(mlp, suite="pgd").by
+
+
+@pytest.mark.parametrize("ask", [attack, reach])
+def test_no_image_survives_by_having_its_point_thrown_out(linear, worst_margin, ask):
+    def careless(*arguments):
+        return sign_step(*arguments).index_fill(0, torch.arange(15), torch.nan)
+
+    problem = linear(2)
+    breakable, alone = worst_margin(problem, THREAT) < 0, AttackSettings(suite="none")
+    result = ask(Victim(problem.network), problem.batch, problem.wins, THREAT, alone, seed=0, custom=[careless])
+    assert breakable[:15].any()
+    assert torch.equal(result.won if ask is attack else result.pairs.any(dim=1), breakable)
 
 
 def test_an_example_that_is_out_by_rounding_is_moved_in(linear):

@@ -95,3 +95,14 @@ def test_a_robustml_attack_gets_a_groups_targets_one_by_one(linear):
     outcome = run(problem, Corner, wins)
     assert len(outcome.prediction[outcome.won].unique()) == 3
     assert wins[outcome.won, outcome.prediction[outcome.won]].all()
+
+
+@pytest.mark.parametrize("group", [False, True])
+def test_a_robustml_attack_that_leaves_the_ball_is_refused(linear, group):
+    class Wild(Corner):
+        def run(self, x, y, target):
+            return x if target == 2 else 1 - x
+
+    problem = linear(5)
+    with pytest.raises(InputError, match="Wild gave points"):
+        run(problem, Wild, problem.wins & (torch.arange(5) < 3) if group else problem.wins)
