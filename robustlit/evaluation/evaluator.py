@@ -18,10 +18,12 @@ from robustlit.data import ImageSet, Preprocessing, load_shift, match_to_model
 from robustlit.errors import InputError
 from robustlit.evaluation import baselines, sanity
 from robustlit.evaluation.assembly import assemble, versions, write_results
+from robustlit.evaluation.attack_record import attack_details, thrown_out_warnings
+from robustlit.evaluation.escalation import Escalator
 from robustlit.evaluation.loop import Loop
 from robustlit.evaluation.plan import Plan
 from robustlit.evaluation.pooling import NamedBaseline
-from robustlit.evaluation.report import AttackDetails, MaskingSign, ModelDetails, Report
+from robustlit.evaluation.report import MaskingSign, ModelDetails, Report
 from robustlit.evaluation.sequences import Sequences
 from robustlit.evaluation.store import PROGRESS_FOLDER, Store
 from robustlit.evaluation.suite import Suite, short_hash
@@ -39,8 +41,8 @@ class Evaluator:
     """Test sets and measures, ready for any number of networks over the classes of ``clean``.
 
     Whatever is wrong with the sets, the scenarios or the baseline is refused here, before any work.
-    ``shifts`` and ``attacks`` join those that the settings name. ``cap`` limits every set to a seeded sample, and
-    ``reused`` keeps generated sets from one network to the next.
+    ``shifts`` and ``attacks`` join those that the settings name. ``cap`` is for cheap curves: it limits every set to a
+    seeded sample, on which the attack does not escalate. ``reused`` keeps generated sets from one network to the next.
     """
 
     def __init__(
@@ -68,6 +70,7 @@ class Evaluator:
         self.suite = Suite.of(clean, shifted, self.plan, source, preprocessing=fit, cap=cap, reused=reused)
         for game in self.plan.games:
             game.check((clean if cap else self.suite.clean.images).labels)
+        self.escalates = settings.attack.escalate and not cap
         self.sequences = None
         if settings.perturbations.source != "none":
             if self.plan.sigma:
@@ -109,7 +112,10 @@ class Evaluator:
             loop = Loop(network, plan, suite, world, store=store, out=None if brief else out)
             more: dict[str, Any] = {"certifier": loop.examiner(clean.competing).describe()}
             started = time.perf_counter()
-            results, more["pictures"] = loop.run()
+            results, pictures = loop.run()
+            escalator = Escalator(loop, results)
+            escalations = escalator.run() if self.escalates else []
+            results, more["pictures"] = escalator.results, pictures + escalator.pictures
             seconds = (time.perf_counter() - started) * world.size
             more["warnings"] = [
                 *sanity.contradictions(results, plan),
@@ -119,9 +125,11 @@ class Evaluator:
             ]
             model = model or ModelDetails(source=type(network).__name__, sha256=weights_digest(network))
             report = assemble(results, suite, plan, model, self.baseline)
-            if threat := plan.attacked_threat:
+            if plan.attacked_threat:
+                details = attack_details(loop, results, escalations)
                 signs = [] if brief else world.from_leader(lambda: self._masking(loop))
-                more["attack"] = AttackDetails(suite=plan.settings.attack.suite, eps=threat.eps, masking=signs)
+                more["attack"] = details.model_copy(update={"masking": signs})
+                more["warnings"] += thrown_out_warnings(details)
             if self.sequences:
                 imagenet = baselines.is_imagenet(suite)
                 found = self.sequences.figures(network, world, batch_size=loop.fits, imagenet=imagenet)
@@ -155,11 +163,9 @@ class Evaluator:
         settings, clean, threat = self.plan.settings, self.suite.clean.images, self.plan.attacked_threat
         assert threat
         examiner = loop.examiner(clean.competing)
-        batch = (
-            clean.sample(min(MASKING_SAMPLE, loop.fits), seed=settings.seed).batch(slice(None)).to(loop.world.device)
-        )
+        batch = clean.sample(MASKING_SAMPLE, seed=settings.seed).batch(slice(None)).to(loop.world.device)
         own = batch._replace(labels=torch.searchsorted(examiner.competing, batch.labels))
-        signs = check_masking(examiner.victim, own, threat, settings.attack, seed=settings.seed)
+        signs = check_masking(examiner.victim, own, threat, settings.attack, seed=settings.seed, at_once=loop.fits)
         return [MaskingSign(**sign._asdict()) for sign in signs]
 
 

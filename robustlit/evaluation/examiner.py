@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from robustlit.attacks import Outcome, Victim, attack, is_random, predict, reach
+from robustlit.attacks import Victim, is_random, predict
+from robustlit.attacks.api import probe, search
+from robustlit.attacks.ledger import Ledger
 from robustlit.certify import ABSTAIN, Certificate, SmoothedClassifier, Verifier
 from robustlit.data import Batch
 from robustlit.errors import InputError
@@ -23,6 +27,9 @@ from robustlit.threat import Threat
 
 AUDIT_EVERY = 32
 """One certified image in this many is attacked anyway, to test the certificates."""
+
+Stage = Literal["probe", "strong"]
+"""A later attack on images that the default suite has left standing."""
 
 
 class Example(NamedTuple):
@@ -50,6 +57,17 @@ class Findings(NamedTuple):
     def rows(self, start: int, stop: int) -> Findings:
         examples = [e._replace(row=e.row - start) for e in self.examples if start <= e.row < stop]
         return Findings(self.results[start:stop], examples)
+
+
+class Prospects(NamedTuple):
+    """What a further attack could change. Its G goals are any mistake, and each of the other games."""
+
+    posed: NDArray[np.bool_]
+    """(N, G) the image takes part in that game."""
+    undecided: NDArray[np.bool_]
+    """(N, G) the goal is neither met nor ruled out."""
+    pairs_left: NDArray[np.bool_]
+    """(N,) the same holds of a pair that a team or the risk matrix needs."""
 
 
 class Examiner:
@@ -89,18 +107,37 @@ class Examiner:
 
     def examine(self, batch: Batch, streams: Tensor, *, measure: bool) -> Findings:
         """Classify, and with ``measure`` certify and attack. ``streams`` seeds each image's randomness."""
-        plan = self.plan
-        own = Batch(batch.images, torch.searchsorted(self.competing, batch.labels), streams)
-        games = [game for game in plan.games if measure and game.name != UNTARGETED]
-        goals = {
-            g.name: g.targets_of(batch.labels, batch.indices, seed=plan.settings.seed)[:, self.competing] for g in games
-        }
-        certificate, confidence = self._certify(own, goals, plan.certified_threat if measure else None)
+        own, goals = self._own(batch, streams), self._goals(batch.labels, batch.indices) if measure else {}
+        certificate, confidence = self._certify(own, goals, self.plan.certified_threat if measure else None)
         prediction = self.competing[certificate.prediction].masked_fill(certificate.prediction == ABSTAIN, ABSTAIN)
         answers = Answers(*(column.cpu().numpy() for column in (batch.indices, batch.labels, prediction, confidence)))
         if not measure:
             return Findings(answers, [])
-        return self._findings(answers, certificate, self._attack(own, certificate, goals))
+        return self._attack(own, certificate, goals, self._unattacked(answers, certificate))
+
+    def revisit(self, batch: Batch, streams: Tensor, earlier: Measures, stage: Stage) -> Findings:
+        """Go on from the batch's ``earlier`` results."""
+        goals = self._goals(batch.labels, batch.indices)
+        return self._attack(self._own(batch, streams), self._certificate_in(earlier), goals, earlier, stage)
+
+    def prospects(self, measures: Measures) -> Prospects:
+        labels, indices = self._tensor(measures.label), self._tensor(measures.index)
+        games, reached = self._goals(labels, indices), self._reached_in(measures)
+        possible, wrong = ~self._impossible(self._certificate_in(measures)), labels[:, None] != self.competing
+        goals = [wrong, *games.values()]
+        flags = [
+            torch.stack([goal.any(dim=1) for goal in goals], dim=1),
+            torch.stack([(_unmet(goal, reached) & possible).any(dim=1) for goal in goals], dim=1),
+            (self._named_pairs(games, reached) & _moved(reached, wrong) & possible).any(dim=1),
+        ]
+        return Prospects(*(flag.cpu().numpy() for flag in flags))
+
+    def _own(self, batch: Batch, streams: Tensor) -> Batch:
+        return Batch(batch.images, torch.searchsorted(self.competing, batch.labels), streams)
+
+    def _goals(self, labels: Tensor, indices: Tensor) -> dict[str, Tensor]:
+        games, seed = [game for game in self.plan.games if game.name != UNTARGETED], self.plan.settings.seed
+        return {game.name: game.targets_of(labels, indices, seed=seed)[:, self.competing] for game in games}
 
     def _certify(self, batch: Batch, goals: dict[str, Tensor], threat: Threat | None) -> tuple[Certificate, Tensor]:
         seed, radii = self.plan.settings.seed, self.plan.settings.certify.radii
@@ -124,67 +161,132 @@ class Examiner:
             return self._unproved(prediction), confidence
         return self.verifier.certify(batch.images, threat, radii=radii, targets=targets), confidence
 
-    def _attack(self, batch: Batch, certificate: Certificate, goals: dict[str, Tensor]) -> list[Example]:
+    def _attack(
+        self,
+        batch: Batch,
+        certificate: Certificate,
+        goals: dict[str, Tensor],
+        earlier: Measures,
+        stage: Stage | None = None,
+    ) -> Findings:
         plan = self.plan
         if (threat := plan.attacked_threat) is None:
-            return []
-        options: dict[str, Any] = {
-            "settings": plan.settings.attack,
-            "seed": plan.settings.seed,
-            "custom": plan.custom_attacks,
-        }
-        predicted, wrong = self._one_hot(certificate.prediction), ~self._one_hot(batch.labels)
-        impossible = ((certificate.radius >= threat.eps) & (certificate.radius > 0))[:, None] & ~predicted
-        if plan.certified_threat and threat.eps <= plan.certified_threat.eps:
-            impossible |= certificate.ruled_out
+            return Findings(earlier, [])
+        settings, seed = plan.settings.attack, plan.settings.seed
+        if stage == "strong":
+            settings = settings.model_copy(update={"suite": stage})
+        look = partial(search, self.victim, settings=settings, seed=seed, custom=() if stage else plan.custom_attacks)
+        for_goals = partial(probe, self.victim, settings=settings, seed=seed) if stage == "probe" else look
+        wrong, impossible, reached = (
+            ~self._one_hot(batch.labels),
+            self._impossible(certificate),
+            self._reached_in(earlier),
+        )
         examples: list[Example] = []
-        reached = predicted.clone()
+        ledgers: list[Ledger] = []
 
-        def record(found: list[Example]) -> None:
-            for example in found:
+        def record(ledger: Ledger | None) -> None:
+            if ledger is None:
+                return
+            ledgers.append(ledger)
+            for example in _examples(ledger):
                 if not reached[example.row, example.target]:
                     reached[example.row, example.target] = True
                     examples.append(example._replace(contradicts_proof=bool(impossible[example.row, example.target])))
 
+        # The probe leaves single pairs to the default suite, which has yet to see those of the images that it moves.
+        paired = _moved(reached, wrong) & (stage == "probe")
         breakable = (certificate.prediction == batch.labels) & (wrong & ~impossible).any(dim=1)
-        record(_examples(attack(self.victim, batch, wrong & breakable[:, None], threat, **options)))
+        record(for_goals(batch, _unmet(wrong, reached) & breakable[:, None], threat))
         for goal in goals.values():
-            unmet = ~(goal & reached).any(dim=1, keepdim=True)
-            record(_examples(attack(self.victim, batch, goal & unmet & ~impossible, threat, **options)))
-        if plan.named_games:
-            # Teams and the risk matrix need every pair. An image that nothing has moved so far has none.
-            wanted = torch.stack([goals[game.name] for game in plan.named_games]).any(dim=0)
-            moved = (reached & wrong).any(dim=1, keepdim=True) | (certificate.prediction == ABSTAIN)[:, None]
-            found = reach(self.victim, batch, wanted & moved & ~reached & ~impossible, threat, **options)
-            record([Example(row, target, image, "targeted") for (row, target), image in found.examples.items()])
-        if plan.certified_threat:
+            record(for_goals(batch, _unmet(goal, reached) & ~impossible, threat))
+        moved = (_moved(reached, wrong) | (certificate.prediction == ABSTAIN)[:, None]) & ~paired
+        record(look(batch, self._named_pairs(goals, reached) & moved & ~impossible, threat, every_pair=True))
+        if plan.certified_threat and not stage:
             audited = certificate.ruled_out & (certificate.certified & (batch.indices % AUDIT_EVERY == 0))[:, None]
             own = batch._replace(labels=certificate.prediction.clamp_min(0))
-            outcome = attack(self.victim, own, audited, plan.certified_threat, **options)
-            examples += [example._replace(contradicts_proof=True) for example in _examples(outcome)]
-        return examples
+            if audit := look(own, audited, plan.certified_threat):
+                examples += [example._replace(contradicts_proof=True) for example in _examples(audit)]
+        return self._findings(self._tallied(earlier, ledgers), examples)
 
-    def _findings(self, answers: Answers, certificate: Certificate, examples: list[Example]) -> Findings:
-        competing, labels, prediction = self.competing.cpu().numpy(), answers.label, answers.prediction
-        examples = [e._replace(target=int(competing[e.target]), image=e.image.detach().cpu()) for e in examples]
-        width = self.classes if self.plan.games else 0
-        reached = prediction[:, None] == np.arange(width)
-        ruled_out = np.ones_like(reached)
-        attacked, broken_by = prediction.copy(), [""] * len(labels)
-        contradicted = np.zeros(len(labels), dtype=bool)
+    def _impossible(self, certificate: Certificate) -> Tensor:
+        """(N, K) the classes that are proved to be out of the attack's reach."""
+        certified, attacked = self.plan.certified_threat, self.plan.attacked_threat
+        assert attacked
+        holds = (certificate.radius >= attacked.eps) & (certificate.radius > 0)
+        impossible = holds[:, None] & ~self._one_hot(certificate.prediction)
+        return impossible | certificate.ruled_out if certified and attacked.eps <= certified.eps else impossible
+
+    def _named_pairs(self, goals: dict[str, Tensor], reached: Tensor) -> Tensor:
+        """Those not yet reached: teams and the risk matrix need every pair."""
+        wanted = torch.zeros_like(reached)
+        for game in self.plan.named_games:
+            wanted |= goals[game.name]
+        return wanted & ~reached
+
+    def _unattacked(self, answers: Answers, certificate: Certificate) -> Measures:
+        count, width = len(answers), self.classes if self.plan.games else 0
+        ruled_out = np.ones((count, width), dtype=bool)
+        if width:
+            ruled_out[:, self.competing.cpu().numpy()] = certificate.ruled_out.cpu().numpy()
+        no_points = np.zeros((count, len(self.plan.outside_attacks)), dtype=np.int64)
+        return Measures(
+            **vars(answers),
+            certified=certificate.certified.cpu().numpy(),
+            radius=certificate.radius.cpu().numpy(),
+            proved_by=np.array(certificate.proved_by),
+            attacked_prediction=answers.prediction,
+            broken_by=np.full(count, ""),
+            contradicted=np.zeros(count, dtype=bool),
+            reached=answers.prediction[:, None] == np.arange(width),
+            ruled_out=ruled_out,
+            offered=no_points,
+            thrown_out=no_points,
+            stood_in=np.zeros(count, dtype=bool),
+        )
+
+    def _certificate_in(self, measures: Measures) -> Certificate:
+        """As far as they keep it: without a game, not which classes of an uncertified image were ruled out."""
+        answers, certified = self._tensor(measures.prediction), self._tensor(measures.certified)
+        prediction = torch.searchsorted(self.competing, answers).masked_fill(answers == ABSTAIN, ABSTAIN)
+        ruled_out = certified[:, None] & ~self._one_hot(prediction)
+        if self.plan.games:
+            ruled_out = self._tensor(measures.ruled_out)[:, self.competing]
+        return Certificate(prediction, certified, self._tensor(measures.radius), ruled_out, measures.proved_by.tolist())
+
+    def _reached_in(self, measures: Measures) -> Tensor:
+        if self.plan.games:
+            return self._tensor(measures.reached)[:, self.competing]
+        answers = self._tensor(np.stack([measures.prediction, measures.attacked_prediction]))
+        return (answers[..., None] == self.competing).any(dim=0)
+
+    def _tallied(self, earlier: Measures, ledgers: Sequence[Ledger]) -> Measures:
+        offered, thrown_out, stood_in = earlier.offered.copy(), earlier.thrown_out.copy(), earlier.stood_in.copy()
+        for ledger in ledgers:
+            stood_in |= ledger.stood_in.cpu().numpy()
+            for column, name in enumerate(self.plan.outside_attacks):
+                offered[:, column] += ledger.offered[name].cpu().numpy()
+                thrown_out[:, column] += ledger.thrown_out[name].cpu().numpy()
+        return replace(earlier, offered=offered, thrown_out=thrown_out, stood_in=stood_in)
+
+    def _findings(self, earlier: Measures, examples: list[Example]) -> Findings:
+        competing = self.competing.cpu().numpy()
+        examples = [e._replace(target=int(competing[e.target])) for e in examples]
+        reached, ruled_out, contradicted = earlier.reached.copy(), earlier.ruled_out.copy(), earlier.contradicted.copy()
+        attacked, broken_by = earlier.attacked_prediction.copy(), earlier.broken_by.tolist()
         for example in examples:
             row = example.row
             contradicted[row] |= example.contradicts_proof
             reached[row, example.target : example.target + 1] = True
-            if attacked[row] == labels[row]:
+            if attacked[row] == earlier.label[row]:
                 attacked[row], broken_by[row] = example.target, example.attack
-        if width:
-            ruled_out[:, competing] = certificate.ruled_out.cpu().numpy() & ~contradicted[:, None]
-        results = Measures(
-            **vars(answers),
-            certified=certificate.certified.cpu().numpy() & ~contradicted,
-            radius=certificate.radius.cpu().numpy() * ~contradicted,
-            proved_by=np.where(contradicted, "", certificate.proved_by),
+        if self.plan.games:
+            ruled_out[np.ix_(contradicted, competing)] = False
+        results = replace(
+            earlier,
+            certified=earlier.certified & ~contradicted,
+            radius=earlier.radius * ~contradicted,
+            proved_by=np.where(contradicted, "", earlier.proved_by),
             attacked_prediction=attacked,
             broken_by=np.array(broken_by),
             contradicted=contradicted,
@@ -192,6 +294,9 @@ class Examiner:
             ruled_out=ruled_out,
         )
         return Findings(results, examples)
+
+    def _tensor(self, column: NDArray) -> Tensor:
+        return torch.tensor(column, device=self.competing.device)
 
     def _unproved(self, prediction: Tensor) -> Certificate:
         nothing = torch.zeros_like(self._one_hot(prediction))
@@ -201,9 +306,20 @@ class Examiner:
         return classes[:, None] == torch.arange(len(self.competing), device=classes.device)
 
 
-def _examples(outcome: Outcome) -> list[Example]:
-    rows = outcome.won.nonzero().flatten().tolist()
-    return [Example(row, int(outcome.prediction[row]), outcome.examples[row], outcome.by[row]) for row in rows]
+def _unmet(goal: Tensor, reached: Tensor) -> Tensor:
+    return goal & ~(goal & reached).any(dim=1, keepdim=True)
+
+
+def _moved(reached: Tensor, wrong: Tensor) -> Tensor:
+    """(N, 1). An image that nothing has moved so far is not searched pair by pair."""
+    return (reached & wrong).any(dim=1, keepdim=True)
+
+
+def _examples(ledger: Ledger) -> list[Example]:
+    return [
+        Example(*pair, ledger.examples[pair], "targeted" if ledger.every_pair else ledger.by[pair])
+        for pair in sorted(ledger.examples, key=lambda pair: pair[0])
+    ]
 
 
 def _judge(smoothed: SmoothedClassifier, seed: int, images: Tensor, indices: Tensor) -> Tensor:

@@ -25,10 +25,12 @@ class Gallery:
         self.classes, self.games = classes, games
         self._taken: Counter[tuple[str, str, str | None]] = Counter()
 
-    def collect(self, named: NamedSet, batch: Batch, findings: Findings) -> list[Picture]:
-        """Pictures of this batch, of the kinds that the set still lacks."""
+    def collect(self, named: NamedSet, batch: Batch, findings: Findings, *, again: bool = False) -> list[Picture]:
+        """Pictures of this batch, of the kinds that the set still lacks. Seen ``again``, only its attacks are new."""
         pictures = []
         for kind, row, answer, example, scenario in self._candidates(named, batch, findings):
+            if again and example is None:
+                continue
             if self._taken[named.name, kind, scenario] < (1 if named.corruption else 8):
                 self._taken[named.name, kind, scenario] += 1
                 picture = Picture(

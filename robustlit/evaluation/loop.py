@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,11 +16,11 @@ from torch import Tensor, nn
 
 from robustlit.data import Batch, ImageSet
 from robustlit.errors import RobustlitError, SoundnessError
-from robustlit.evaluation.examiner import Examiner, Example, Findings
+from robustlit.evaluation.examiner import Examiner, Example, Findings, Stage
 from robustlit.evaluation.gallery import Gallery
 from robustlit.evaluation.plan import Plan
 from robustlit.evaluation.report import Picture
-from robustlit.evaluation.results import Answers, SetResults
+from robustlit.evaluation.results import Answers, Measures, SetResults
 from robustlit.evaluation.store import Piece, Store
 from robustlit.evaluation.suite import NamedSet, Suite
 from robustlit.evaluation.world import World
@@ -45,6 +45,31 @@ class Task(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.sets) * (self.stop - self.start)
+
+
+class Revisit(NamedTuple):
+    """Some measured images of one or more sets, with their results so far."""
+
+    sets: Sequence[NamedSet]
+    earlier: Sequence[Measures]
+    stage: Stage
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        indices = [own.index.tolist() for own in self.earlier]
+        return [(named.name, named.fingerprint) for named in self.sets], indices, self.stage
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.earlier))
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        """Each set's rows in the batch."""
+        return list(pairwise(accumulate(map(len, self.earlier), initial=0)))
+
+
+Work = TypeVar("Work", Task, Revisit)
 
 
 class Loop:
@@ -79,17 +104,33 @@ class Loop:
         results = {named.name: SetResults.of(parts[named.name]) for named in self.suite.sets}
         return results, [picture for piece in pieces for picture in piece.pictures]
 
+    def revisit(self, earlier: Mapping[str, Measures], stage: Stage) -> tuple[dict[str, Measures], list[Picture]]:
+        """Attack some images again. Returns their new results, on every process."""
+        revisits, size = list(self._revisits(earlier, stage)), self.world.size
+        mine = revisits[self.world.rank :: size]
+        shares = self.world.gather(lambda: self._finish(mine, self._run_revisit, "Attacking harder"))
+        pieces = [shares[number % size][number // size] for number in range(len(revisits))]
+        parts: dict[str, list[Answers]] = defaultdict(list)
+        for revisit, piece in zip(revisits, pieces, strict=True):
+            for named, (start, stop) in zip(revisit.sets, revisit.spans, strict=True):
+                parts[named.name].append(piece.results[start:stop])
+        results = {name: Measures.join(found) for name, found in parts.items()}
+        return results, [picture for piece in pieces for picture in piece.pictures]
+
     def _run_share(self) -> list[Piece]:
         chunks = list(self._chunks())
         tasks = [task for chunk in chunks for task in chunk]
         # A process keeps a chunk's tasks together, to decode it once, unless that would leave others idle.
         shares = chunks if len(chunks) >= 8 * self.world.size else [[task] for task in tasks]
         mine = [task for share in shares[self.world.rank :: self.world.size] for task in share]
+        return self._finish(mine, self._run_task, "Evaluating")
+
+    def _finish(self, tasks: Sequence[Work], run: Callable[[Work], Piece], title: str) -> list[Piece]:
         pieces = []
-        with progress_bar("Evaluating", total=sum(task.size for task in mine), show=self.world.leads) as bar:
-            for task in mine:
+        with progress_bar(title, total=sum(task.size for task in tasks), show=self.world.leads) as bar:
+            for task in tasks:
                 if (piece := self.store.load(task.key) if self.store else None) is None:
-                    piece = self._run_task(task)
+                    piece = run(task)
                     if self.store:
                         self.store.save(task.key, piece)
                 pieces.append(piece)
@@ -115,29 +156,61 @@ class Loop:
         step = max(self.batch_size // rows, 1)
         return [sets[first : first + step] for first in range(0, len(sets), step)]
 
+    def _revisits(self, earlier: Mapping[str, Measures], stage: Stage) -> Iterator[Revisit]:
+        """Full batches, which sets share as long as the same classes compete in them."""
+        sets: list[NamedSet] = []
+        parts: list[Measures] = []
+        for named in (named for named in self.suite.sets if named.name in earlier):
+            left = earlier[named.name]
+            while len(left):
+                room = self.batch_size - sum(map(len, parts))
+                if sets and (not room or sets[0].images.competing != named.images.competing):
+                    yield Revisit(sets, parts, stage)
+                    sets, parts, room = [], [], self.batch_size
+                sets.append(named)
+                parts.append(left[:room])
+                left = left[room:]
+        if sets:
+            yield Revisit(sets, parts, stage)
+
     def _run_task(self, task: Task) -> Piece:
         source, rows = task.sets[0].images, task.stop - task.start
-        results, pictures = [], []
+        examiner, results, pictures = self.examiner(source.competing), [], []
         for pack in self._packs(task.sets, rows):
             batches = [named.finish(self._read(source, task.start, task.stop)) for named in pack]
-            # Versions of one image draw apart, so that their smoothing certificates fail independently.
-            streams = torch.cat([b.indices + _stream_offset(named) for named, b in zip(pack, batches, strict=True)])
-            batch = Batch(*map(torch.cat, zip(*batches, strict=True)))
-            findings = self._examine(self.examiner(source.competing), batch, streams, task.measure)
+            findings = self._examine(
+                pack, batches, lambda b, streams, _: examiner.examine(b, streams, measure=task.measure)
+            )
             results.append(findings.results)
-            for place, (named, own) in enumerate(zip(pack, batches, strict=True)):
-                part = findings.rows(place * rows, (place + 1) * rows)
-                self._keep_examples(named, own, part.examples)
-                pictures += self.gallery.collect(named, own, part)
+            pictures += self._keep(pack, batches, findings)
         return Piece([named.name for named in task.sets], type(results[0]).join(results), pictures)
 
-    def _examine(self, examiner: Examiner, batch: Batch, streams: Tensor, measure: bool) -> Findings:
+    def _run_revisit(self, revisit: Revisit) -> Piece:
+        examiner, earlier = self.examiner(revisit.sets[0].images.competing), Measures.join(revisit.earlier)
+        batches = []
+        for named, own in zip(revisit.sets, revisit.earlier, strict=True):
+            indices = torch.tensor(own.index)
+            batch = Batch(named.images.read(indices), torch.tensor(own.label), indices)
+            batches.append(named.finish(batch.to(self.world.device)))
+        findings = self._examine(
+            revisit.sets, batches, lambda b, streams, rows: examiner.revisit(b, streams, earlier[rows], revisit.stage)
+        )
+        pictures = self._keep(revisit.sets, batches, findings, revisit.stage)
+        return Piece([named.name for named in revisit.sets], findings.results, pictures)
+
+    def _examine(
+        self, sets: Sequence[NamedSet], batches: Sequence[Batch], work: Callable[[Batch, Tensor, slice], Findings]
+    ) -> Findings:
+        """Give ``work`` the sets' batches as one, in parts that fit the memory, each with its streams and its rows."""
+        # Versions of one image draw apart, so that their smoothing certificates fail independently.
+        streams = torch.cat([own.indices + _stream_offset(named) for named, own in zip(sets, batches, strict=True)])
+        batch = Batch(*map(torch.cat, zip(*batches, strict=True)))
         parts: list[Findings] = []
         done = 0
         while done < len(streams):
             rows = slice(done, min(done + self.fits, len(streams)))
             try:
-                parts.append(examiner.examine(batch.rows(rows), streams[rows], measure=measure))
+                parts.append(work(batch.rows(rows), streams[rows], rows))
                 done = rows.stop
             except torch.OutOfMemoryError as error:
                 self.fits = (rows.stop - done) // 2
@@ -145,7 +218,17 @@ class Loop:
                     raise RobustlitError("the device's memory does not hold the work on even one image") from error
         return Findings.join(parts)
 
-    def _keep_examples(self, named: NamedSet, batch: Batch, examples: list[Example]) -> None:
+    def _keep(
+        self, sets: Sequence[NamedSet], batches: Sequence[Batch], findings: Findings, stage: Stage | None = None
+    ) -> list[Picture]:
+        pictures, start = [], 0
+        for named, own in zip(sets, batches, strict=True):
+            part = findings.rows(start, start := start + len(own.labels))
+            self._keep_examples(named, own, part.examples, suffix=f"-{stage}" if stage else "")
+            pictures += self.gallery.collect(named, own, part, again=bool(stage))
+        return pictures
+
+    def _keep_examples(self, named: NamedSet, batch: Batch, examples: list[Example], *, suffix: str) -> None:
         contradictions = [example for example in examples if example.contradicts_proof]
         if contradictions and self.plan.sigma is None:
             first, path = contradictions[0], (self.out or Path()) / "broken_certificate.npz"
@@ -155,7 +238,8 @@ class Loop:
                 f"so no figure is reported; the example is in {path}"
             )
         if examples and self.out and self.plan.settings.attack.save:
-            _save_examples(self.out / "examples" / named.name / f"{int(batch.indices[0])}.npz", batch, examples)
+            path = self.out / "examples" / named.name / f"{int(batch.indices[0])}{suffix}.npz"
+            _save_examples(path, batch, examples)
 
     def _read_rows(self, images: ImageSet, start: int, stop: int) -> Batch:
         return images.batch(slice(start, stop)).to(self.world.device)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from robustlit.attacks.outside import AUTOATTACK, name_of
 from robustlit.errors import InputError
 from robustlit.models import import_function
 from robustlit.scenario import Game, load_scenario
@@ -63,6 +64,12 @@ class Plan:
         if threat is None or (attack.suite == "none" and not self.custom_attacks):
             return None
         return threat if attack.eps is None else threat.at(attack.eps)
+
+    @property
+    def outside_attacks(self) -> list[str]:
+        """The names of the attacks whose points may be thrown out."""
+        official = [AUTOATTACK] * (self.settings.attack.suite == AUTOATTACK)
+        return list(dict.fromkeys([*official, *map(name_of, self.custom_attacks)]))
 
     @property
     def measures(self) -> bool:

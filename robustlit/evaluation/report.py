@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
 
 from robustlit.errors import InputError
 from robustlit.schema import Schema
@@ -106,11 +106,50 @@ class CertifierDetails(Schema):
     alpha: float | None = None
 
 
+class OutsideAttack(Schema):
+    """A custom attack, or the official AutoAttack."""
+
+    name: str
+    points: int
+    """How many it returned, over all sets."""
+    thrown_out: int
+    """Those that were NaN or outside the ball."""
+
+
+class Escalation(Schema):
+    """How the survivors of one set, or of the corrupted sets together, fared against stronger searches."""
+
+    set: str
+    survivors: int
+    """Images with a goal that the default suite had not met and no proof ruled out."""
+    sampled: int
+    fell: int
+    """Those of the sample on which the stronger searches met such a goal."""
+    escalated_to: str | None = None
+    """The suite that every survivor then met, if enough fell to matter."""
+    fell_in_all: int
+
+
 class AttackDetails(Schema):
     suite: str
+    """The one that was asked for. ``name`` says what ran."""
     eps: float
     """The radius of every attacked figure. Past the threat's, they and the certified ones are not one bracket."""
     masking: list[MaskingSign] = []
+    ran: str | None = None
+    """In words, where that is not just the suite as documented."""
+    outside: list[OutsideAttack] = []
+    escalations: list[Escalation] = []
+
+    @property
+    def name(self) -> str:
+        return self.ran or ("custom" if self.suite == "none" else self.suite)
+
+    @model_serializer(mode="wrap")
+    def _without_idle_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """So that a report from before these fields is written back as it was read."""
+        optional = ("ran", "outside", "escalations")
+        return {key: value for key, value in serialize(self).items() if value or key not in optional}
 
 
 class CorruptionDetails(Schema):

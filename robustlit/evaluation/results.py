@@ -60,6 +60,12 @@ class Measures(Answers):
     """(N, K) classes that some point of the ball was classified as; (N, 0) where no game needs them."""
     ruled_out: NDArray[np.bool_]
     """(N, K) classes that none can be; (N, 0) where no game needs them."""
+    offered: NDArray[np.int64]
+    """(N, A) how many points each of the plan's outside attacks returned."""
+    thrown_out: NDArray[np.int64]
+    """(N, A) how many of those were not in the ball."""
+    stood_in: NDArray[np.bool_]
+    """They gave no point of the ball, so one of our suites attacked in their place."""
 
     @property
     def survived(self) -> NDArray[np.bool_]:
@@ -78,6 +84,12 @@ class SetResults:
     def of(cls, parts: Sequence[Answers]) -> SetResults:
         measured = [part for part in parts if isinstance(part, Measures)]
         return cls(Answers.join(parts).by_index(), Measures.join(measured).by_index() if measured else None)
+
+    def amended(self, newer: Measures) -> SetResults:
+        """With these measures in place of the same images' earlier ones."""
+        assert self.measures is not None
+        others = self.measures[~np.isin(self.measures.index, newer.index)]
+        return SetResults(self.answers, Measures.join([others, newer]).by_index())
 
     def write_csv(self, path: Path, *, certified: bool, attacked: bool) -> None:
         """One row an image. Classes are positions in the report's ``classes``; what was not measured is blank."""

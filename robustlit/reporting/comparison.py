@@ -163,7 +163,7 @@ class Comparison:
             context = (
                 *(wording.data_name(report), fingerprint(report, "clean")),
                 *((threat.norm, threat.eps, threat.clip) if threat else (None,) * 3),
-                *((attack.suite, attack.eps) if attack else (None,) * 2),
+                *((attack.name, attack.eps) if attack else (None,) * 2),
                 *(report.certifier.method if report.certifier else None, report.model.sha256),
             )
             for key, figure in report.metrics.items():

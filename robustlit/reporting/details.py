@@ -167,6 +167,20 @@ def masking_table(report: Report) -> Table:
     return Table.of("Signs of masked gradients", ["Check", "Result", "Detail"], rows, note)
 
 
+def escalation_table(report: Report) -> Table:
+    rows: list[Row] = [
+        [
+            wording.set_label(report, step.set),
+            *map(Cell.count, (step.survivors, step.sampled, step.fell)),
+            step.escalated_to or "not needed",
+            Cell.count(step.fell_in_all),
+        ]
+        for step in (report.attack.escalations if report.attack else ())
+    ]
+    note = "A seeded sample of the survivors meets stronger searches. If enough of it falls, all meet a stronger suite."
+    return Table.of("Escalation", ["Set", "Survivors", "Sampled", "Fell", "Escalated to", "Fell in all"], rows, note)
+
+
 def set_table(report: Report) -> Table:
     def tally(counts: dict[str, int]) -> str:
         return ", ".join(f"{name} {count:,}" for name, count in counts.items())

@@ -72,12 +72,12 @@ def _robustness(report: Report) -> Iterator[Finding]:
         yield Finding("Nothing was proved or attacked.", "Set threat.eps to measure adversarial robustness.")
         return
     certified, attacked = _shown(report, "clean/certified_accuracy"), _shown(report, "clean/attacked_accuracy")
-    ball, suite = wording.ball(report.threat), report.attack.suite if report.attack else None
+    ball, name = wording.ball(report.threat), report.attack.name if report.attack else ""
+    attack = name if " " in name else f"the {name} attack"
     if certified and attacked and not wording.two_radii(report):
         yield Finding(
             f"Against an attacker its accuracy is {_between(certified, attacked)}.",
-            f"Within {ball}, {certified} of images are proved to stay correct, "
-            f"and {attacked} survived the {suite} attack.",
+            f"Within {ball}, {certified} of images are proved to stay correct, and {attacked} survived {attack}.",
         )
         return
     if certified:
@@ -87,7 +87,7 @@ def _robustness(report: Report) -> Iterator[Finding]:
         detail = "Nothing was proved at this radius, so a stronger attack may do more."
         if certified:
             detail = "That is not the certified radius, so the two figures are not one bracket."
-        yield Finding(f"{attacked} survived the {suite} attack within {wording.ball(attack_ball)}.", detail)
+        yield Finding(f"{attacked} survived {attack} within {wording.ball(attack_ball)}.", detail)
 
 
 def _certified_mistakes(report: Report) -> Iterator[Finding]:

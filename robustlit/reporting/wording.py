@@ -132,4 +132,4 @@ def attack_name(report: Report) -> str:
     if report.attack is None:
         return "none"
     attacked = attack_ball(report)
-    return f"{report.attack.suite} at {ball(attacked)}" if attacked and two_radii(report) else report.attack.suite
+    return f"{report.attack.name} at {ball(attacked)}" if attacked and two_radii(report) else report.attack.name

@@ -21,6 +21,8 @@ class AttackSettings(Schema):
     """The most queries of the Square attack for an image: 1,000 for `pgd` and 5,000 for `strong` unless set."""
     draws: int = Field(8, ge=1, le=1024)
     """Draws of noise behind each gradient of a smoothed or otherwise random model."""
+    escalate: bool = True
+    """With `pgd`, try stronger searches on a sample of the survivors, and `strong` on all if enough of it falls."""
     custom: tuple[str, ...] = ()
     """Your own attacks, each `file.py:function` or `module:function`. They join the worst case."""
     save: bool = False
