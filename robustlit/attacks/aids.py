@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import disable_saved_tensors_hooks
 
-from robustlit.attacks.borrowing import seeded_globally
 from robustlit.attacks.differentiation import NoGradient, gradient_of, nodes_behind
 from robustlit.attacks.first_layer import QuickFirstLayer
 from robustlit.attacks.replay import Forward, replayed, uncompiled
 from robustlit.attacks.softening import Softening
 from robustlit.attacks.stem import Stem
 from robustlit.errors import RobustlitError
+from robustlit.modes import seeded_globally
 from robustlit.seeding import generator_for
 
 _RECOMPUTES = "the network recomputes its activations"

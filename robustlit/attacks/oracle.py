@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from robustlit.attacks.aids import Aids
-from robustlit.attacks.borrowing import seeded_globally
 from robustlit.attacks.differentiation import NoGradient, gradient_of
 from robustlit.attacks.losses import FAR
 from robustlit.attacks.replay import Forward
 from robustlit.attacks.victim import Victim, examine, with_ordinary_weights
+from robustlit.modes import seeded_globally
 from robustlit.seeding import Draws, derive_seed
 
 _PIXELS_A_CALL = 2**18

@@ -25,11 +25,13 @@ from robustlit.evaluation.plan import Plan
 from robustlit.evaluation.pooling import NamedBaseline
 from robustlit.evaluation.report import MaskingSign, ModelDetails, Report
 from robustlit.evaluation.sequences import Sequences
+from robustlit.evaluation.stand_ins import in_sample, with_stand_ins
 from robustlit.evaluation.store import PROGRESS_FOLDER, Store
 from robustlit.evaluation.suite import Suite, short_hash
 from robustlit.evaluation.world import World
 from robustlit.models import check_network, weights_digest
-from robustlit.modes import device_of, keeping_random_state
+from robustlit.modes import device_of, seeded_globally
+from robustlit.seeding import derive_seed
 from robustlit.settings.data import SourceSettings
 from robustlit.settings.evaluation import EvaluationSettings, check_set_name
 
@@ -76,7 +78,7 @@ class Evaluator:
             if self.plan.sigma:
                 raise InputError("perturbation sequences rank logits, and a smoothed classifier has none")
             self.sequences = Sequences(
-                settings.perturbations.source, self.suite.clean.images, source, seed=settings.seed
+                settings.perturbations.source, self.suite.clean.sample, source, seed=settings.seed
             )
         self.baseline = baselines.choose(settings.corruptions.baseline, self.suite)
         """What mCE is relative to. A network is measured at the next evaluation."""
@@ -107,7 +109,7 @@ class Evaluator:
         check_network(network, clean.shape, len(clean.classes))
         if isinstance(self.baseline, baselines.Unmeasured):
             self.baseline = self._measured(self.baseline, world, out)
-        with _examined(network, world.device):
+        with _examined(network, world.device, self.plan.settings.seed):
             store = self._store(network, plan, world, out)
             loop = Loop(network, plan, suite, world, store=store, out=None if brief else out)
             more: dict[str, Any] = {"certifier": loop.examiner(clean.competing).describe()}
@@ -124,7 +126,8 @@ class Evaluator:
                 *sanity.near_chance(results["clean"].answers, len(clean.competing or clean.classes)),
             ]
             model = model or ModelDetails(source=type(network).__name__, sha256=weights_digest(network))
-            report = assemble(results, suite, plan, model, self.baseline)
+            report = assemble(sampled := in_sample(results, suite), suite, plan, model, self.baseline)
+            report = with_stand_ins(report, results, suite, plan)
             if plan.attacked_threat:
                 details = attack_details(loop, results, escalations)
                 signs = [] if brief else world.from_leader(lambda: self._masking(loop))
@@ -136,15 +139,16 @@ class Evaluator:
                 more["metrics"] = report.metrics | {f"perturbations/{key}": figure for key, figure in found.items()}
                 more["perturbations"] = self.sequences.details
         if out and not brief:
-            world.from_leader(lambda: write_results(results, plan, out / RESULTS_FOLDER, seconds=seconds))
+            world.from_leader(lambda: write_results(sampled, plan, out / RESULTS_FOLDER, seconds=seconds))
         return report.model_copy(update=more)
 
     def _measured(self, baseline: baselines.Unmeasured, world: World, out: Path | None) -> NamedBaseline:
         name, network = baseline
         plain = Plan(EvaluationSettings(seed=self.plan.settings.seed, evaluation=self.plan.settings.evaluation), (), ())
         suite = replace(self.suite, sets=[replace(named, measured=0) for named in self.suite.sets])
-        with _examined(network, world.device):
+        with _examined(network, world.device, self.plan.settings.seed):
             results, _ = Loop(network, plain, suite, world, store=self._store(network, plain, world, out)).run()
+        results = in_sample(results, suite)
         report = assemble(results, suite, plain, ModelDetails(source=name, sha256=weights_digest(network)), None)
         return baselines.from_report(report, self.suite, name=name)
 
@@ -152,10 +156,12 @@ class Evaluator:
         # Nothing can tell whether a user's attack is still the one that found the stored results.
         if out is None or plan.custom_attacks:
             return None
-        # The same weights may sit in other code, which only running it shows.
-        probe = self.suite.clean.images.batch(slice(0, 2)).images.to(world.device)
+        # The same weights and code may be set to act otherwise, and perhaps only on attacked or noisy images.
+        probe = self.suite.clean.images.batch(slice(0, 2)).images
+        noise = torch.randn(probe.shape, generator=torch.Generator().manual_seed(0))
         with torch.no_grad():
-            behaviour = network(probe).tolist()
+            behaviour = [network(images.to(world.device)).tolist() for images in (probe, noise.sigmoid())]
+            behaviour += network((probe + noise).to(world.device)).tolist() if plan.sigma else []
         measures = plan.settings.model_dump(include={"seed", "threat", "bounds", "certify", "attack", "scenario"})
         return Store(out / PROGRESS_FOLDER, short_hash(weights_digest(network), behaviour, measures, versions()))
 
@@ -170,9 +176,13 @@ class Evaluator:
 
 
 @contextmanager
-def _examined(network: nn.Module, device: torch.device) -> Iterator[None]:
+def _examined(network: nn.Module, device: torch.device, seed: int) -> Iterator[None]:
     home = device_of(network)
-    with torch.inference_mode(False), keeping_random_state(device), as_deployed(network.to(device)):
+    with (
+        torch.inference_mode(False),
+        seeded_globally(derive_seed(seed, "evaluation"), device),
+        as_deployed(network.to(device)),
+    ):
         try:
             yield
         finally:

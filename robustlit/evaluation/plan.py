@@ -17,6 +17,8 @@ from robustlit.threat import Threat
 
 UNTARGETED = "untargeted"
 ORDINARY_GAMES = ("targeted", UNTARGETED)
+MAX_PLAYERS = 10**8
+"""Over all the trials of a team game, which are held in memory together."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,11 @@ class Plan:
                 if scenarios.setdefault(name, load_scenario(name)).threats:
                     raise InputError(f"scenario: {name!r} is the name of a built-in game; give yours another `name`")
         games = tuple(scenario.resolve(classes) for scenario in scenarios.values())
+        for game in games:
+            if game.need and (trials := settings.evaluation.trials) > (most := MAX_PLAYERS // int(game.sources.sum())):
+                raise InputError(
+                    f"evaluation.trials={trials} is past the limit of {most:,} for the team of {game.name}"
+                )
         return cls(settings, games, (*map(import_function, settings.attack.custom), *attacks))
 
     def among(self, competing: Sequence[int] | None) -> Plan:

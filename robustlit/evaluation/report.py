@@ -172,7 +172,7 @@ class Verdict(Schema):
     """A claim, and what this evaluation makes of it."""
 
     claim: dict[str, Any]
-    status: Literal["proved", "unrefuted", "refuted", "untested"]
+    status: Literal["proved", "unrefuted", "unmet", "refuted", "untested"]
     reason: str
 
 

@@ -134,7 +134,7 @@ def bracket(report: Report, claim: Claim) -> Bracket:
         floors = [Evidence(certified, proofs[ball], f"certified at {wording.ball(ball)}") for ball in balls]
     attacked, attacks = wording.attack_ball(report), []
     if report.attack and attacked and _within(attacked, claim.threat):
-        attacks = evidence(f"{parent}/attacked{suffix}", f"after {report.attack.suite} at {wording.ball(attacked)}")
+        attacks = evidence(f"{parent}/attacked{suffix}", f"after {report.attack.name} at {wording.ball(attacked)}")
     tested = bool(attacks and attacked and _within(claim.threat, attacked))
     return Bracket(floors, attacks + ceilings, tested, certified=any(_within(ball, claim.threat) for ball in balls))
 

@@ -218,7 +218,8 @@ def provenance_table(report: Report) -> Table:
 
 
 def config_table(report: Report) -> Table:
-    return Table.of("Config", ["Key", "Value"], _leaves(report.config))
+    hashes = ("data.held_out.known", "data.held_out.sketches")
+    return Table.of("Config", ["Key", "Value"], (row for row in _leaves(report.config) if row[0] not in hashes))
 
 
 def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -12,7 +12,7 @@ from robustlit.reporting.table import Cell, Table
 from robustlit.reporting.tables import Row
 from robustlit.settings.claims import Claim
 
-_PRECEDENCE = ("refuted", "proved", "unrefuted", "untested")
+_PRECEDENCE = ("refuted", "unmet", "proved", "unrefuted", "untested")
 
 
 class Analysis(NamedTuple):
@@ -114,18 +114,22 @@ def _entry(run: str, claim: Claim, analyses: Mapping[str, Report], other_samples
         Analysis(name, evidence, found.tested)
         for name, found in brackets.items()
         for evidence in found.ceilings[:1]
-        if found.tested or statuses[name] == "refuted"
+        if found.tested or statuses[name] in ("refuted", "unmet")
     ]
 
     def merit(analysis: Analysis) -> float:
         return _merit(claim, analysis)
 
-    status = min(statuses.values(), key=_PRECEDENCE.index)
+    floor, ceiling = max(floors, key=merit, default=None), min(ceilings, key=merit, default=None)
+    verdicts = set(statuses.values())
+    if claim.names_proof and floor and all(claim.reached_by(e.evidence.figure.value) for e in (floor, *ceilings)):
+        verdicts = verdicts - {"unmet"} or verdicts  # one run's weak verifier is made up for by another's
+    status = min(verdicts, key=_PRECEDENCE.index)
     verdict = Cell(status, tone=status)
     for name, report in other_samples.items() if status != "refuted" else ():
         if judge_claims(report, [claim])[0].status == "refuted":
             verdict = Cell("refuted", basis=f"by {name}", tone="refuted")
-    return Entry(run, claim, verdict, max(floors, key=merit, default=None), min(ceilings, key=merit, default=None))
+    return Entry(run, claim, verdict, floor, ceiling)
 
 
 def _merit(claim: Claim, analysis: Analysis) -> float:

@@ -15,7 +15,14 @@ from robustlit.reporting.table import Cell, Table
 from robustlit.reporting.tables import summary_tables
 
 MAX_WIDTH = 110
-_STYLES = {"danger": "red", "refuted": "bold red", "proved": "green", "unrefuted": "yellow", "untested": "bold yellow"}
+_STYLES = {
+    "danger": "red",
+    "refuted": "bold red",
+    "unmet": "bold red",
+    "proved": "green",
+    "unrefuted": "yellow",
+    "untested": "bold yellow",
+}
 
 
 def print_report(report: Report, *, console: Console | None = None) -> None:

@@ -135,6 +135,7 @@ def broken_inputs(best, arrays):
         ("BEST certify.method=smoothing", "certify.sigma"),
         ("BEST certify.sigma=0.01 threat.norm=l2 certify.n=100", "certify.n"),
         ("BEST scenario=exam", "exam"),
+        ("BEST evaluation.trials=100000000000", "evaluation.trials"),
         ("BEST trainer.strategy=dpp", "dpp"),
     ],
 )

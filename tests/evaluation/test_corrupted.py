@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import robustlit
@@ -124,3 +125,14 @@ def test_a_constant_classifier_never_flips(digits):
     key = "perturbations/mean_flip_probability"
     assert still.metrics[key].value == 0 < moving.metrics[key].value
     assert "perturbations/mfr" not in moving.metrics
+
+
+def test_a_part_of_published_imagenet_c_gets_no_default_mce(tmp_path):
+    classes = ["n01440764", *(f"n1{i:07}" for i in range(999))]
+    network = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 1000))
+    images = from_arrays(torch.rand(1000, 3, 8, 8), torch.arange(1000), classes=classes)
+    for names, baseline in ((classes[:999], None), (classes[999:], "alexnet")):
+        for name in names:
+            (folder := tmp_path / "fog" / "1" / name).mkdir(parents=True)
+            Image.new("RGB", (8, 8)).save(folder / "image.JPEG")
+        assert robustlit.evaluate(network, images, corruptions=tmp_path, limit=5).corruptions.baseline == baseline

@@ -107,3 +107,10 @@ def test_a_broken_certificate_stops_the_run_and_saves_the_example(linear, tmp_pa
     assert (example - image).abs().max() <= 0.5 + 1e-6
     assert (linear.predict(example) != linear.predict(image)).all()
     assert not (tmp_path / "report.json").exists()
+
+
+def test_more_trials_than_a_team_can_hold_are_refused_before_any_work():
+    team = {"name": "crowd", "threats": [{"sources": "0-19", "targets": [20]}], "team": {"need": 1}}
+    network, data = nn.Sequential(nn.Flatten(), nn.Linear(4, 21)), (torch.rand(21, 1, 2, 2), torch.arange(21))
+    with pytest.raises(InputError, match="limit of 5,000,000"):
+        robustlit.evaluate(network, data, threat={"eps": 0.1}, scenario=team, evaluation={"trials": 10**7})

@@ -61,6 +61,15 @@ def test_the_best_analysis_of_the_same_model_decides(small):
 
 
 @pytest.mark.parametrize(
+    ("other", "verdict"),
+    [({"certified_accuracy": 0.5}, "unmet"), ({"certified_accuracy": 0.86, "attacked_accuracy": 0.9}, "unrefuted")],
+)
+def test_a_better_verifier_meets_a_claim_that_a_weak_one_did_not(small, other, verdict):
+    [[row]] = boards(author=claiming(small(), 0.85, "certified_accuracy"), other=small(other))
+    assert row[3] == verdict
+
+
+@pytest.mark.parametrize(
     "other",
     [
         {"sha256": "b"},
