@@ -40,9 +40,7 @@ class Plan:
         games = tuple(scenario.resolve(classes) for scenario in scenarios.values())
         for game in games:
             if game.need and (trials := settings.evaluation.trials) > (most := MAX_PLAYERS // int(game.sources.sum())):
-                raise InputError(
-                    f"evaluation.trials={trials} is past the limit of {most:,} for the team of {game.name}"
-                )
+                raise InputError(f"evaluation.trials={trials} is past the limit of {most:,} for {game.name}'s team")
         return cls(settings, games, (*map(import_function, settings.attack.custom), *attacks))
 
     def among(self, competing: Sequence[int] | None) -> Plan:

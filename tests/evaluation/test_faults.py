@@ -6,7 +6,9 @@ import os
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
+import robustlit
 from robustlit.certify import Verifier
 from robustlit.errors import InputError, RobustlitError, SoundnessError
 from robustlit.evaluation.examiner import Examiner
