@@ -80,7 +80,10 @@ def _stated_verdicts(report: Report, loaded: LoadedModel, sigma: float | None) -
     if not stated.get("claims"):
         return []
     original = EvaluationSettings.parse(stated, source=f"the claims in {loaded.source}")
-    verdicts = judge_claims(report, original.claims)
+    # A claim names its images by their place, and holds wherever they are kept.
+    source = report.sets["clean"].origin.get("copy_of")
+    claims = [claim.model_copy(update={"data": None}) if claim.data == source else claim for claim in original.claims]
+    verdicts = judge_claims(report, claims)
     if original.sigma == sigma:
         return verdicts
     subject = f"the classifier smoothed with sigma {original.sigma:g}" if original.sigma else "the plain network"

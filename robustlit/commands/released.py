@@ -11,6 +11,7 @@ from typing import Any
 from robustlit.callbacks.checkpoints import LAST
 from robustlit.commands.identity import Run, changed_setting
 from robustlit.commands.layout import BASELINE, CHECKPOINTS, CONFIG, IDENTITY, LOGS, fixed_files
+from robustlit.config import Config
 from robustlit.errors import InputError
 from robustlit.evaluation.report import Report
 from robustlit.evaluation.store import PROGRESS_FOLDER
@@ -42,6 +43,8 @@ def difference(folder: Path, run: Run) -> str | None:
         return "the code was edited since"
     if mark.read_text() == _hash(config, [*run.released_inputs, *(named.fingerprint for named in run.sets)]):
         return None
+    if run.identity.trains and _divides_the_same_set(run.identity.config, stated):
+        return None
     if key := changed_setting(run.identity.config, stated, places=True):
         return f"{key} is not the same"
     inputs = _within(read for read in run.reads if read.suffix != ".py")
@@ -68,6 +71,13 @@ def _config(folder: Path) -> dict[str, Any]:
     with suppress(InputError):
         return read_yaml(folder / CONFIG)
     return {}
+
+
+def _divides_the_same_set(config: dict[str, Any], stated: dict[str, Any]) -> bool:
+    """A set with no test split was recorded by content, so a copy of it is known. Code was not, and must stay put."""
+    ours, theirs = Config.parse(config), Config.parse(stated)
+    first, second = (one.data.held_out and one.data.held_out.fingerprint for one in (ours, theirs))
+    return bool(first) and first == second and ours.model.factory == theirs.model.factory
 
 
 def _is_known_set(run: Run) -> bool:

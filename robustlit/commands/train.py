@@ -199,6 +199,8 @@ def _fit(
     saver = RunCheckpoints(folder, count=config.checkpoints.count)
     loggers = [CSVLogger(out, name=LOGS), *([logger] if logger else [])]
     last = folder / LAST if (folder / LAST).is_file() else None
+    if not last:
+        _refuse_starting_over(folder)
     # Under SLURM, Lightning resumes from any hpc_ckpt that it finds in its root, whichever run left it there.
     with TemporaryDirectory() as root:
         trainer = _trainer(config, len(sets.train), callbacks=[*callbacks, saver], loggers=loggers, root=root)
@@ -206,6 +208,15 @@ def _fit(
             _log.info("%s %s in %s", "Resuming" if last else "Training", module.method.name, out)
         trainer.fit(module, datamodule=data, ckpt_path=last, weights_only=True)
     return load_model(folder / BEST, config.model)
+
+
+def _refuse_starting_over(folder: Path) -> None:
+    """Only a kill in the first epoch leaves a best checkpoint and no last one. Otherwise that was deleted."""
+    if (best := folder / BEST).is_file() and torch.load(best, map_location="cpu", weights_only=True)["epoch"]:
+        raise InputError(
+            f"{folder / LAST} is gone, and training from the start would write over {BEST}; "
+            f"`robustlit evaluate {folder.parent}` measures that, or choose another out"
+        )
 
 
 def _trainer(

@@ -13,6 +13,7 @@ from robustlit.data.matching import unfitted
 from robustlit.data.pictures import without_pillow_warnings
 
 _VALUES_AT_ONCE = 2**22
+_BYTES_AS_HALVES = (np.arange(256) / 255).astype(np.float16).astype(np.float32)
 
 
 def pixel_keys(images: ImageSet) -> np.ndarray:
@@ -58,10 +59,18 @@ def _each(images: ImageSet) -> Iterator[np.ndarray]:
 
 def _pixel_key(image: Image.Image | np.ndarray) -> int:
     """Of an 8-bit image or of (H, W, C) floats, as 16-bit levels. Grey is the same in one channel as in three."""
-    pixels = np.atleast_3d(np.asarray(image))
+    pixels = _unrounded(np.atleast_3d(np.asarray(image)))
     levels = (
         pixels.astype("<u2") * np.uint16(257) if pixels.dtype == np.uint8 else np.rint(pixels * 65535).astype("<u2")
     )
     if all(np.array_equal(levels[..., 0], levels[..., channel]) for channel in range(1, levels.shape[2])):
         levels = levels[..., :1]
     return key_of(repr(levels.shape).encode() + levels.tobytes())
+
+
+def _unrounded(pixels: np.ndarray) -> np.ndarray:
+    """The 8-bit image, if these are its values in float16: that loses none of them, but misses their 16-bit levels."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    nearest = np.rint(pixels * 255).astype(np.uint8)
+    return nearest if np.array_equal(_BYTES_AS_HALVES[nearest], pixels) else pixels

@@ -33,6 +33,8 @@ def screen(images: ImageSet, record: HeldOut | None, beside: Callable[[], ImageS
     if images.published:
         return _with_copies_noted(images, record)
     seen = recognise(images, record)
+    if seen is not None and record.path and Path(images.title).absolute() != Path(record.path):
+        images = images.with_origin(copy_of=record.path)
     divided = seen is not None and record.share is not None
     seen = _compare(images, record, beside) if seen is None else seen
     fresh = images.subset(torch.from_numpy(~seen))

@@ -16,6 +16,9 @@ from typing import Any
 _PACKAGE = Path(__file__).resolve().parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _INSTALLED = {"site-packages", "dist-packages"}
+_EVER_CHANGING = ("/dev", "/proc", "/sys")
+_SYSTEM = ("/etc", "/lib", "/run", "/usr", "/var/cache", "/var/lib", "/System", "/Windows", sys.prefix, sys.base_prefix)
+_CACHE_VARIABLES = ("HF_HOME", "MPLCONFIGDIR", "TORCH_HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME")
 _LIBRARIES = {"robustlit", "timm", "torch", "torchvision"}
 _watchers: list["UserCode"] = []
 
@@ -28,7 +31,7 @@ class UserCode:
     sources: dict[Path, str]
     """The hashes of its file, and of every file of the user's that it can import."""
     opened: dict[Path, str] = field(default_factory=dict)
-    """The hashes of the other files in the project that it has read, such as settings and initial weights."""
+    """The hashes of the user's other files that it has read, such as settings and initial weights."""
     _read: set[str] = field(default_factory=set)
     _written: set[str] = field(default_factory=set)
 
@@ -63,13 +66,18 @@ class UserCode:
             sys.dont_write_bytecode = compiling
             _watchers.pop()
         read = set(map(_source_of, self._read)) - set(map(_source_of, self._written))
-        if unseen := list(filter(self._in_project, read - self.sources.keys() - self.opened.keys())):
+        if unseen := list(filter(self._counts, read - self.sources.keys() - self.opened.keys())):
             self.opened = _with_imports(unseen) | self.opened
 
-    def _in_project(self, file: Path) -> bool:
-        """Caches, which change by themselves, are elsewhere or hidden."""
-        inside = [file.relative_to(home) for home in (self.folder, Path.cwd()) if file.is_relative_to(home)]
-        shown = any(not any(part.startswith(".") for part in place.parts) for place in inside)
+    def _counts(self, file: Path) -> bool:
+        """Settings and weights may be kept anywhere. What changes by itself is hidden, a cache or the system's."""
+        if any(map(file.is_relative_to, _EVER_CHANGING)):
+            return False
+        places = [file.relative_to(home) for home in (self.folder, Path.cwd()) if file.is_relative_to(home)]
+        caches = filter(None, map(os.environ.get, _CACHE_VARIABLES))
+        if not any(file.is_relative_to(Path(folder).resolve()) for folder in (*_SYSTEM, *caches)):
+            places.append(file)
+        shown = any(not any(part.startswith(".") for part in place.parts) for place in places)
         return (shown or file.suffix == ".py") and _is_users(file) and file.is_file()
 
 

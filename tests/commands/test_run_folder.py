@@ -177,6 +177,42 @@ def test_an_edit_that_keeps_the_layers_is_noticed_and_a_comment_is_not(train):
     assert "the network's code changed" in train("model.factory=net.py:make", "out=runs/bars").error
 
 
+def test_a_file_that_the_factory_reads_counts_wherever_it_is_but_in_a_cache(train, tmp_path_factory, monkeypatch):
+    slope = write(tmp_path_factory.mktemp("settings") / "slope.txt", "0.1")
+    imports, layer = "from pathlib import Path", f"nn.LeakyReLU(float(Path({str(slope)!r}).read_text()))"
+    write("net.py", NETWORK.replace("getattr(nn, {activation})()", layer).format(imports=imports, inside=""))
+    assert train("model.factory=net.py:make", "out=run").status == 0
+    slope.write_text("0.9")
+    assert "slope.txt changed" in train("model.factory=net.py:make", "out=run").error
+    monkeypatch.setenv("HF_HOME", str(slope.parent))
+    slope.write_text("0.5")
+    assert train("model.factory=net.py:make", "out=run").status == 0
+
+
+def test_a_training_without_its_last_checkpoint_is_not_written_over(train):
+    assert train("out=run", "data.validation=0").status == 0
+    Path("run/checkpoints/last.ckpt").unlink()
+    before, done = stamps("run"), train("out=run", "data.validation=0")
+    assert (done.status, "last.ckpt is gone" in done.error, stamps("run")) == (2, True, before)
+
+
+def test_a_stop_before_the_first_last_checkpoint_starts_again(train, monkeypatch):
+    write_bytes = Path.write_bytes
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", lambda path, data: 1 / 0 if "last" in path.name else write_bytes(path, data))
+        with pytest.raises(ZeroDivisionError):
+            train("out=run", "data.validation=0")
+    assert Path("run/checkpoints/best.ckpt").is_file()
+    assert train("out=run", "data.validation=0").status == 0
+
+
+def test_a_checkpoints_claim_is_judged_on_a_copy_of_its_images(bars, train, run):
+    assert train("claims=[{metric: accuracy, value: 1}]", "optimizer.lr=1e-9", "out=run").status == 3
+    shutil.copy(bars.data, "copy.npz")
+    np.savez("other.npz", x_test=bars.arrays["x_test"][:9], y_test=bars.arrays["y_test"][:9])
+    assert [run("evaluate", "run", f"data.path={name}.npz").status for name in ("copy", "other")] == [3, 0]
+
+
 def test_a_copy_of_the_images_resumes_and_an_edit_does_not(bars, train, run):
     for number, (image, label) in enumerate(zip(bars.arrays["x_train"], bars.arrays["y_train"], strict=True)):
         Path("photos", str(label)).mkdir(parents=True, exist_ok=True)
@@ -268,6 +304,17 @@ class TestReleasedFolder:
         assert "optimizer.lr" in run(*self.COMMAND, "optimizer.lr=0.2").error
         write("net.py", Path("net.py").read_text().replace("Avg", "Max"))
         assert "edited" in run(*self.COMMAND).error
+
+    def test_keeps_its_training_on_a_copy_of_a_set_with_no_test_split(self, bars, train):
+        images, labels = bars.arrays["x_train"], bars.arrays["y_train"]
+        for name, pixels in {"set": images, "copy": images, "other": images / 2}.items():
+            np.savez(name, x=pixels, y=labels)
+        assert train("data.path=set.npz", "out=old").status == 0
+        write("old/.run", "0" * 64)
+        Path("old/.files").unlink()
+        before = stamps("old")
+        assert train("data.path=other.npz", "out=old").status == 2
+        assert (train("data.path=copy.npz", "out=old", "overwrite=true").status, stamps("old")) == (0, before)
 
     def test_its_config_deletes_nothing_wherever_it_is_copied(self, best, run):
         before = stamps("run")

@@ -221,3 +221,8 @@ def test_training_and_later_evaluations_agree(photos, tmp_path, capsys):
     model, data = robustlit.load_model(best), arrays([*COPIES, *FRESH])
     assert robustlit.evaluate(model, data).metrics["clean/accuracy"].value == trained["value"]
     assert robustlit.evaluate(model, data, held_out=None).metrics["clean/accuracy"].n == 23
+
+
+def test_training_images_in_half_precision_are_left_out(photos):
+    images, labels = arrays([*TRAIN[:30], *FRESH])
+    assert rows_of(as_image_set(((images / 255).astype(np.float16), labels), held_out=record_of(photos))) == [*FRESH]
