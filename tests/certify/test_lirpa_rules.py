@@ -112,3 +112,15 @@ def test_alpha_crown_runs_on_convolutions_with_other_activations(pictures, least
         assert (plain <= tuned + 1e-5).all() and (
             tuned <= least_margins(network, pictures[:1], reference, threat)
         ).all()
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+@pytest.mark.parametrize("width", [1e16, 1e18, 1e22])
+def test_a_wave_keeps_its_height_on_a_vast_interval(name, width):
+    network = Around(TRUSTED[name]).eval()
+    network.first.weight.data, network.first.bias.data = 2 * width * torch.eye(2), torch.zeros(2)
+    network.last.weight.data, network.last.bias.data = torch.tensor([[1.0, 0], [0, 0]]), torch.zeros(2)
+    engine, images = make_engine(network, (1, 1, 2)), torch.zeros(2, 1, 1, 2)
+    for method in CASCADE:
+        lower = engine.margin_bounds(images, torch.arange(2), Threat(eps=0.5, clip=False), method=method)
+        assert (lower.amin(dim=1) <= -1).all(), method

@@ -23,6 +23,7 @@ class Curve(NamedTuple):
     turns: Callable[[Tensor, Tensor, Tensor], list[Tensor]]
     """From slopes and the interval's ends to the points that have these slopes. Any others do no harm."""
     saturates: bool = False
+    periodic: bool = False
 
     def gaps(self, slopes: Tensor, inputs: Interval) -> Interval:
         """The least and the most of ``f(x) - slopes * x``. Far from 0, float32 cannot hold a sine's turns."""
@@ -33,6 +34,8 @@ class Curve(NamedTuple):
         points = torch.stack([lower, upper, *(turn.maximum(lower).minimum(upper) for turn in turns)])
         values, line = self.function(points), slopes * points
         slack = _ROUNDINGS * rounding_unit(like) * (values.abs() + line.abs()).amax(dim=0).detach()
+        if self.periodic:  # further out, float64 misses the turns as well, but by no more than the curve's height
+            slack = slack + (_ROUNDINGS * rounding_unit(points) * points.detach().abs().amax(dim=0)).clamp_max(2)
         return Interval(((values - line).amin(dim=0) - slack).to(like), ((values - line).amax(dim=0) + slack).to(like))
 
     def range(self, inputs: Interval) -> Interval:
@@ -75,7 +78,7 @@ CURVES = {
     "Sigmoid": Curve(torch.sigmoid, _either_side(lambda slopes: 2 * (4 * slopes).rsqrt().acosh()), saturates=True),
     "Atan": Curve(torch.atan, _either_side(lambda slopes: (1 / slopes - 1).sqrt()), saturates=True),
     "Exp": Curve(torch.exp, lambda slopes, *_: [slopes.log()]),
-    "Sin": Curve(torch.sin, _periodic(0)),
-    "Cos": Curve(torch.cos, _periodic(pi / 2)),
+    "Sin": Curve(torch.sin, _periodic(0), periodic=True),
+    "Cos": Curve(torch.cos, _periodic(pi / 2), periodic=True),
 }
 """By the name of auto_LiRPA's node."""
