@@ -211,3 +211,17 @@ def test_odd_shapes_are_certified(layer, shape):
     for method in CASCADE[:-1]:
         bounds = make_engine(network, shape, engine="native", training=True).propagate(images, Threat(eps=0.1))
         bounds.margins(torch.tensor([0, 1]), method=method).sum().backward()
+
+
+class Adapting(nn.Module):
+    """Batch norm's output is dropped, and the mean that it wrote matters only far from the probes."""
+
+    def forward(self, images):
+        pixels, mean = images.flatten(1), torch.zeros(2)
+        nn.functional.batch_norm(torch.cat([pixels, pixels]), mean, torch.ones(2), training=True, momentum=1.0)
+        return pixels - 99 * (mean - 1.2).relu()
+
+
+def test_batch_norms_write_to_its_running_statistics_is_seen():
+    with pytest.raises(UnsupportedNetwork, match="running statistics"):
+        Verifier(Adapting(), (1, 1, 2))

@@ -39,7 +39,9 @@ class Entry(NamedTuple):
 
     @property
     def doubt(self) -> str:
-        return next((value.doubt for value in self.varying if value.doubt), "")
+        """State comes before any other, since it rules out smoothing too."""
+        doubts = [value.doubt for value in self.varying if value.doubt]
+        return EARLIER_CALL if EARLIER_CALL in doubts else next(iter(doubts), "")
 
     @property
     def varying(self) -> list[Value]:
@@ -68,11 +70,14 @@ def record(network: nn.Module, images: Tensor, *, sealed: bool = True, history: 
             logits = network(images)
     finally:
         recorder.finish()
+    block = recorder.memory.find(logits)
+    if block and block.varies and block.read(logits).doubt == EARLIER_CALL:
+        layers = (entry.layer for entry in recorder.entries if entry.doubt == EARLIER_CALL)
+        raise unboundable(next(layers, recorder.whole), EARLIER_CALL)
     if recorder.refusal:
         raise recorder.refusal
     if not are_logits(logits, images):
         raise UnsupportedNetwork("bounds need a network that returns one (N, K) tensor of logits, with K of 2 or more")
-    block = recorder.memory.find(logits)
     if not (block and block.varies):
         raise unboundable(recorder.whole, "its logits cannot be traced back to the image")
     output = block.read(logits)
@@ -85,11 +90,12 @@ def record(network: nn.Module, images: Tensor, *, sealed: bool = True, history: 
 def keeps_tensors(network: nn.Module, images: Tensor) -> bool:
     """Whether the logits depend on a tensor that an earlier call changed, whatever else may be beyond a bound."""
     history = Memory()
-    try:
-        for _ in range(3):
+    for _ in range(3):
+        try:
             record(network, images, sealed=False, history=history)
-    except UnsupportedNetwork as refusal:
-        return isinstance(refusal, KeepsState)
+        except UnsupportedNetwork as refusal:
+            if isinstance(refusal, KeepsState):
+                return True
     return False
 
 
@@ -160,6 +166,8 @@ class _Recorder(Watcher):
         layer = self._running_layer()
         if any(block.varies for block in blocks):
             result = self._record(func, args, kwargs, given, written, layer)
+            for tensor in _updated_statistics(name, given) if self.auditing else ():
+                self.memory.block(tensor).doubt = "it reads running statistics that it updates from the batch"
         else:
             result = self._run_on_constants(func, args, kwargs, written)
         for tensor in read + [leaf for leaf in leaves([result]) if is_dense(leaf)]:
@@ -242,7 +250,8 @@ class _Recorder(Watcher):
                 self.refusal = self.refusal or unboundable(f"what follows {layer}", _EXPOSED)
 
     def _refuse(self, reason: str) -> None:
-        self.refusal = self.refusal or unboundable(self._running_layer(), reason)
+        if not self.refusal or (reason == EARLIER_CALL and not isinstance(self.refusal, KeepsState)):
+            self.refusal = unboundable(self._running_layer(), reason)
 
     def _running_layer(self) -> str:
         """The innermost of the network's modules on the call stack."""
@@ -279,6 +288,12 @@ def _written(func: Any, given: dict[str, Any]) -> list[Tensor]:
         return []
     names = [argument.name for argument in func._schema.arguments if argument.alias_info and argument.is_write]
     return [leaf for leaf in leaves([given[name] for name in names]) if is_dense(leaf)]
+
+
+def _updated_statistics(name: str, given: dict[str, Any]) -> list[Tensor]:
+    """Batch norm writes to them without saying so in its schema."""
+    updates = "batch_norm" in name and given.get("training", name == "batch_norm_update_stats")
+    return [given[key] for key in ("running_mean", "running_var") if updates and _has_memory(given.get(key))]
 
 
 def _by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
