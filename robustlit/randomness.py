@@ -6,7 +6,7 @@ import os
 import pickle
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import compress
 from types import FrameType
@@ -39,7 +39,7 @@ def randomness_of(network: nn.Module, images: Tensor) -> Randomness | None:
     are left as they were.
     """
     with in_eval_mode(network), eagerly(), ExitStack() as restore:
-        generators = [np.random.mtrand.get_bit_generator(), *(_living_generators() if _has_own_code(network) else ())]
+        generators = generators_near(network)
         runs = []
         for seed in range(2):
             with seeded_globally(seed, images.device):
@@ -54,6 +54,21 @@ def randomness_of(network: nn.Module, images: Tensor) -> Randomness | None:
     if per_image is None and isinstance(first, Tensor) and not differ(first[0], first[-1]):
         per_image = False
     return Randomness(" and ".join(sorted(sources)), per_image)
+
+
+def generators_near(network: nn.Module) -> list[Any]:
+    """Those of Python and NumPy that it might draw from."""
+    return [np.random.mtrand.get_bit_generator(), *(_living_generators() if _has_own_code(network) else ())]
+
+
+def replay(network: nn.Module, images: Tensor, generators: list[Any]) -> tuple[Any, _DrawLog]:
+    """The outputs and draws of a call. Each replay draws the same, unless from the system."""
+    with eagerly(), seeded_globally(0, images.device), ExitStack() as restore:
+        return _watch(network, images.clone(), generators, restore)
+
+
+def states_of(generators: Iterable[Any]) -> list[bytes]:
+    return [_bytes(each.get_state()) if isinstance(each, torch.Generator) else _state(each) for each in generators]
 
 
 def global_states(device: torch.device, *, with_torch: bool = True) -> list[bytes]:
@@ -176,6 +191,20 @@ class _TorchDraws(Watcher):
         before, result = state(), func(*args, **kwargs)
         if state() != before:  # attention and dropout are marked as random even where they draw nothing
             self.draws.add((_TORCH, before))
+        return result
+
+
+class DrawSizes(Watcher):
+    """Lists how many numbers each of torch's draws gives."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sizes: list[int] = []
+
+    def see(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        if _may_draw(func):
+            self.sizes += [leaf.numel() for leaf in leaves([result])[:1] if isinstance(leaf, Tensor)]
         return result
 
 

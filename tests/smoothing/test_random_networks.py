@@ -103,9 +103,22 @@ def test_draws_for_each_image_give_the_right_radius_again_and_again(noise, packe
         assert torch.equal(smoothed.certify(images, THREAT).radius, radius)
 
 
-def test_a_draw_on_only_some_images_gets_a_call_for_each_vote():
+OWN, OWN_TORCH = random.Random(0), torch.Generator()
+
+
+@pytest.mark.parametrize(
+    ("coin", "beside"),
+    [
+        (lambda: random.choice([-99, 99]), lambda _: 0),
+        (lambda: OWN.choice([-99, 99]), lambda _: 0),
+        (lambda: 1e4 * GENERATOR.normal(), lambda _: 0),
+        (lambda: 1e4 * torch.randn((), generator=OWN_TORCH), lambda _: 0),
+        (lambda: 1e4 * torch.randn(()), lambda images: torch.randn(len(images))),
+    ],
+)
+def test_a_draw_on_only_some_images_gets_a_call_for_each_vote(coin, beside):
     """Far from the probes, a coin that is tossed once a call decides the class, so nothing can be certified."""
-    network = Plane(lambda images: random.choice([-99, 99]) if images.max() > 9 else 0)
+    network = Plane(lambda images: beside(images) + (coin() if images.max() > 9 else 0))
     smoothed = SmoothedClassifier(network, sigma=0.25, n=300, stop_early=False)
     assert not smoothed.certify(at_distance(*[20] * 20), THREAT).certified.any()
 
@@ -116,9 +129,19 @@ def test_state_and_batch_statistics_are_refused():
         (lambda _: calls.append(0) or 9.0 * (len(calls) > 1_000), "'calls'"),
         (lambda _: 9.0 * (tally.add_(1) > 1_000), "call to call"),
         (lambda images: images.mean(), "rest of its batch"),
+        (lambda images: 0 * images.max().item() + 9.0 * (tally.add_(1) > 1_000), "call to call"),
+        (lambda images: torch.randn(len(images)) + 9.0 * (tally.add_(1) > 1_000), "call to call"),
+        (lambda images: torch.randn(len(images)) + images.mean(), "rest of its batch"),
+        (lambda images: torch.from_numpy(GENERATOR.normal(size=len(images))) + images.mean(), "rest of its batch"),
     ]:
         with pytest.raises(InputError, match=cause):
             SmoothedClassifier(Plane(noise), sigma=0.25).certify(at_distance(0.2), THREAT)
+
+
+def test_a_buffer_that_is_filled_with_new_noise_is_no_state():
+    buffer = torch.zeros(0)
+    smoothed = SmoothedClassifier(Plane(lambda x: buffer.resize_(len(x)).normal_().mul_(0.01)), sigma=0.25, n=300)
+    assert smoothed.certify(at_distance(1.0), THREAT).certified.all()
 
 
 class Capped(nn.Module):

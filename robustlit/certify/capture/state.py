@@ -70,6 +70,11 @@ def state_read_by(network: nn.Module, images: Tensor) -> str | None:
     return None
 
 
+def held_by(network: nn.Module) -> list[Any]:
+    """The values of the variables that the layers can reach."""
+    return [slot.value for slot in _slots(network).values()]
+
+
 def _fails_without(slot: _Slot, network: nn.Module, images: Tensor) -> bool:
     shared = isinstance(slot.value, list | dict | set | deque)
     hidden = _Hidden()

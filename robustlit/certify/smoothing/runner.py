@@ -4,22 +4,35 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
-from functools import partial
+from functools import cached_property, partial
 from operator import add
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from robustlit.certify.capture.graph import may_see_only_padding
-from robustlit.certify.capture.state import state_read_by
+from robustlit.certify.capture.state import held_by, state_read_by
 from robustlit.certify.capture.tape import keeps_tensors, outline, record
 from robustlit.certify.heap import keep_freed_memory
 from robustlit.errors import InputError
-from robustlit.randomness import Randomness, differ, randomness_of
+from robustlit.randomness import (
+    DrawSizes,
+    Randomness,
+    differ,
+    generators_near,
+    global_states,
+    randomness_of,
+    replay,
+    states_of,
+)
 from robustlit.seeding import generator_for
 from robustlit.settings.certify import Precision
-from robustlit.watching import has_hooks
+from robustlit.watching import eagerly, has_hooks, is_dense
+
+_CHANGES = "smoothing cannot certify a network that changes from call to call; does it keep state?"
+_MIXES = "smoothing cannot certify a network whose logits for an image depend on the rest of its batch"
 
 
 def resolve_precision(precision: Precision, device: torch.device) -> str:
@@ -48,6 +61,7 @@ class Runner:
         self.randomness = _randomness_within_limits(network, probe)
         self.shares_draws = bool(self.randomness and not self.randomness.per_image)
         """Whether the copies in one call may share a draw of the network's, and so not vote independently."""
+        self._draws_an_image = self._watched(probe.clone())[1] if self.randomness else []
         convolutions = [module for module in network.modules() if type(module) is nn.Conv2d]
         fragile = any(may_see_only_padding(layer.stride, layer.padding, layer.dilation) for layer in convolutions)
         if self.randomness or fragile or not convolutions:
@@ -65,6 +79,28 @@ class Runner:
                     module.to(self.dtype)
 
     def __call__(self, images: Tensor) -> Tensor:
+        if self.shares_draws or not self.randomness:
+            return self._run(images)
+        logits, draws = self._watched(images)
+        self.shares_draws = draws != self._draws_an_image  # it may draw more on some images than on the probe
+        return logits
+
+    def generator_states(self, device: torch.device) -> list[bytes]:
+        """Of the generators that it is not known to draw from for each image."""
+        return global_states(device, with_torch=not self.randomness) + states_of(self._generators)
+
+    @cached_property
+    def _generators(self) -> list[Any]:
+        """Found late, since a copy of the network has its own."""
+        held = [] if self.randomness else held_by(self.network)
+        return generators_near(self.network) + [value for value in held if isinstance(value, torch.Generator)]
+
+    def _watched(self, images: Tensor) -> tuple[Tensor, list[float]]:
+        with eagerly(), DrawSizes() as draws:
+            logits = self._run(images)
+        return logits, [size / len(images) for size in draws.sizes]
+
+    def _run(self, images: Tensor) -> Tensor:
         half = self.dtype != torch.float32
         with torch.autocast(images.device.type, dtype=self.dtype if half else None, enabled=half):
             return self.network(images)
@@ -76,18 +112,36 @@ def _randomness_within_limits(network: nn.Module, probe: Tensor) -> Randomness |
     if name := state_read_by(network, probe):
         raise InputError(f"smoothing cannot certify a network that keeps state between calls, as in {name!r}")
     if not randomness.source if randomness else keeps_tensors(network, probe):
-        raise InputError("smoothing cannot certify a network that changes from call to call; does it keep state?")
+        raise InputError(_CHANGES)
     if randomness and randomness.per_image is False:
         raise InputError(
             f"smoothing needs independent votes, but the network draws random numbers from {randomness.source} that "
             "the images of a batch share; draw them for each image, or not in eval mode"
         )
     if randomness:
+        _check_beside_draws(network, probe)
         return randomness
     logits, among_others = (network(batch) for batch in (probe.clone(), torch.cat([probe[:1], 2 * probe[1:]])))
     if differ(logits[:1], among_others[:1], share=1e-3) or differ(logits, network(probe.flip(0)).flip(0), share=1e-3):
-        raise InputError("smoothing cannot certify a network whose logits for an image depend on the rest of its batch")
+        raise InputError(_MIXES)
     return None
+
+
+def _check_beside_draws(network: nn.Module, probe: Tensor) -> None:
+    """Given the same draws, a random network must be as fixed a function of each image as any other."""
+
+    def totals() -> list[str]:
+        tensors = [value for value in held_by(network) if is_dense(value) and not isinstance(value, nn.Parameter)]
+        return [repr(tensor.sum().item()) for tensor in tensors if not (tensor.is_meta or tensor.is_quantized)]
+
+    generators = generators_near(network)
+    (logits, draws), before = replay(network, probe, generators), totals()
+    again, same_draws = replay(network, probe, generators)
+    if draws == same_draws and (differ(logits, again) or (totals() != before and keeps_tensors(network, probe))):
+        raise InputError(_CHANGES)
+    among_others, same_draws = replay(network, torch.cat([probe[:1], 2 * probe[1:-1], probe[-1:]]), generators)
+    if draws == same_draws and differ(logits[[0, -1]], among_others[[0, -1]], share=1e-3):
+        raise InputError(_MIXES)
 
 
 class _ChannelsLast(nn.Module):

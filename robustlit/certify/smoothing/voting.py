@@ -8,7 +8,6 @@ from torch import Tensor
 
 from robustlit.certify.smoothing.runner import Runner
 from robustlit.certify.smoothing.tally import Array
-from robustlit.randomness import global_states
 from robustlit.seeding import Draws
 
 _NOISE_VALUES_AT_ONCE = 2**20
@@ -39,9 +38,9 @@ class Ballot:
     def __call__(self, rows: Array, count: int) -> Array:
         """The (rows, K + 1) votes of ``count`` new draws for each row; the last column holds the spoiled ones."""
         if not self.network.shares_draws:
-            states = partial(global_states, self.images.device, with_torch=not self.network.randomness)
+            states = partial(self.network.generator_states, self.images.device)
             before, votes = states(), self._count(self._packed(rows, count), len(rows))
-            self.network.shares_draws = states() != before  # it may draw only on some images
+            self.network.shares_draws |= states() != before  # it may draw only on some images
         if self.network.shares_draws:
             votes = self._count(self._apart(rows, count), len(rows))
         self.draws += len(rows) * count
