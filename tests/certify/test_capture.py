@@ -225,3 +225,17 @@ class Adapting(nn.Module):
 def test_batch_norms_write_to_its_running_statistics_is_seen():
     with pytest.raises(UnsupportedNetwork, match="running statistics"):
         Verifier(Adapting(), (1, 1, 2))
+
+
+@pytest.mark.parametrize("engine", ["native", pytest.param("auto_lirpa", marks=needs_lirpa)])
+@pytest.mark.parametrize(
+    "layer", [nn.Conv2d(4, 4, 3, padding=1, padding_mode="circular"), nn.CircularPad2d((2, 0, 0, 1))]
+)
+def test_circular_padding_is_bounded_exactly_in_a_linear_network(layer, engine):
+    network, image = around(layer), torch.rand(1, *SHAPE, requires_grad=True)
+    margin = network(image)[0, 0] - network(image)[0, 1]
+    least = margin - 0.1 * torch.autograd.grad(margin, image)[0].abs().sum()
+    bounds = Verifier(network, SHAPE, engine=engine).engine.margin_bounds(
+        image.detach(), torch.tensor([0]), Threat(eps=0.1, clip=False), method="crown"
+    )
+    assert bounds[0, 1].item() == pytest.approx(least.item(), abs=1e-4)

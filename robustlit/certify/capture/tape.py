@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from robustlit.certify.capture.circular import CircularPadding
 from robustlit.certify.capture.memory import Block, Memory, Value, seal, unseal
 from robustlit.certify.capture.refusals import EARLIER_CALL, KeepsState, UnsupportedNetwork, unboundable
 from robustlit.watching import Leaks, Watcher, each_leaf, eagerly, is_dense, leaves
@@ -66,7 +67,7 @@ def record(network: nn.Module, images: Tensor, *, sealed: bool = True, history: 
     recorder = _Recorder(network, history, sealed=sealed)
     image = recorder.start(images)
     try:
-        with eagerly(), Leaks(recorder.leak), recorder:
+        with eagerly(), Leaks(recorder.leak), CircularPadding(), recorder:
             logits = network(images)
     finally:
         recorder.finish()

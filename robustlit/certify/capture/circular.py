@@ -1,0 +1,25 @@
+"""Circular padding as a concatenation. PyTorch fills it in through views, which a capture would refuse."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+
+class CircularPadding(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.pad or func is torch.ops.aten.pad.default:
+            given = dict(zip(("input", "pad", "mode"), args, strict=False)) | (kwargs or {})
+            if given.get("mode") == "circular" and min(given["pad"]) >= 0:
+                return _wrapped(given["input"], given["pad"])
+        return func(*args, **(kwargs or {}))
+
+
+def _wrapped(x: Tensor, pad: Sequence[int]) -> Tensor:
+    for axis, before, after in zip(reversed(range(x.dim())), pad[::2], pad[1::2], strict=False):
+        parts = x.narrow(axis, x.shape[axis] - before, before), x, x.narrow(axis, 0, after)
+        x = torch.cat([part for part in parts if part.numel()], axis)
+    return x
