@@ -5,6 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from decimal import Decimal
 from functools import cached_property, partial
 from io import StringIO
@@ -64,9 +65,13 @@ def open_table(path: Path, scale: Scale) -> Splits:
         entries[row.split].append(Entry(file, row.label))
     notes = [f"ignored {len(rows) - len(listed):,} repeated rows"] if len(rows) > len(listed) else []
     classes = in_order(row.label for row in rows)
+    # Numbers in a table are labels, as in an array, unless they also name folders, which a loader may have sorted.
+    in_folders = all(row.label in PurePosixPath(file).parent.parts for file, row in listed.items())
+    by_value = all(name.isascii() and name.isdigit() for name in classes) and not in_folders
 
     def open_split(split: str) -> ImageSet:
         images = file_set(finder.folder, entries, classes, split, notes, scale)
+        images = replace(images, naming="listed") if by_value else images
         return images.with_origin(name=path.stem, path=str(path))
 
     return {split: partial(open_split, split) for split in entries}

@@ -233,7 +233,7 @@ def _mismatch(claim: Claim, data: Sequence[str]) -> str | None:
 
 
 def _same_path(first: str, second: str) -> bool:
-    return Path(first).absolute() == Path(second).absolute()
+    return Path(first).expanduser().resolve() == Path(second).expanduser().resolve()
 
 
 def _missing_set(claim: Claim, scope: Scope) -> str | None:

@@ -70,6 +70,14 @@ def test_tables_and_some_of_the_folders_are_as_open_but_a_list_of_classes_is_not
     assert accuracy(ImageFolder(folders(sorted(TWELVE)), Compose([Grayscale(), ToTensor()])), 12) == 1
 
 
+def test_numbers_in_a_table_of_loose_files_are_labels(folders):
+    path = folders(TWELVE)
+    for name in TWELVE:
+        (path / name / "a.png").rename(path / f"{name}.png")
+    (path / "t.csv").write_text("file,label\n" + "".join(f"{name}.png,{name}\n" for name in TWELVE))
+    assert accuracy(path / "t.csv", 12) == 1
+
+
 def test_a_shift_in_folders_is_open_beside_labels_that_are_mere_positions(folders):
     path = folders(sorted(TWELVE))
     arrays = np.tile((20 * np.arange(12, dtype=np.uint8) + 10)[:, None, None], (8, 8)), np.arange(12)
