@@ -1,6 +1,5 @@
 """Telling whether a network draws random numbers, by watching the generators: its outputs may differ only rarely."""
 
-import cProfile
 import gc
 import os
 import pickle
@@ -159,10 +158,9 @@ def _python_draws(draws: _DrawLog) -> Iterator[None]:
     try:
         yield
     finally:
-        if isinstance(previous, cProfile.Profile):
+        sys.setprofile(previous if callable(previous) else None)
+        if hasattr(previous, "enable"):  # cProfile's is no function
             previous.enable()
-        else:
-            sys.setprofile(previous)
 
 
 def _may_draw(func: Any) -> bool:

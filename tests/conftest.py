@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 from pathlib import Path
@@ -5,6 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+
+import robustlit.commands.train  # noqa: F401
+
+# As the command line does: looking for random generators among the libraries' objects would take a tenth of the time.
+gc.freeze()
 
 REAL_DATA = Path(os.environ.get("ROBUSTLIT_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
