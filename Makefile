@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install quickstart test lint reference benchmark
+.PHONY: install quickstart test lint reference benchmark gpu-check
 
 install: $(INSTALLED)
 
@@ -30,3 +30,6 @@ reference: install
 benchmark: install
 	$(BIN)/python -m pip install --editable '.[benchmarks]'
 	$(BIN)/python -m benchmarks
+
+gpu-check: install
+	$(BIN)/python -m benchmarks.gpu
