@@ -18,7 +18,7 @@ from robustlit.certify.engine import margin_spec, other_classes
 from robustlit.certify.lirpa_bridge import bounded_module, perturbed
 from robustlit.certify.smoothing.runner import resolve_precision
 from robustlit.models.architectures import cnn7, small_cnn
-from robustlit.modules.bounded import margin_loss, mixed_margins
+from robustlit.modules.certified import margin_loss, mixed_margins
 from robustlit.threat import Threat
 
 SHAPE, CLASSES = (3, 32, 32), 10

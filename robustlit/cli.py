@@ -48,7 +48,7 @@ def _importing() -> Iterator[None]:
     try:
         with ending_abruptly():
             yield
-            from robustlit.models.importing import forget_edited_code
+            from robustlit.plugins.importing import forget_edited_code
 
             forget_edited_code()  # for a process that runs more than one command
     finally:

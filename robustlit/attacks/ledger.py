@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from robustlit.attacks.examples import ExampleStore
 from robustlit.attacks.losses import FAR
 from robustlit.attacks.oracle import Oracle, Purpose
-from robustlit.attacks.store import ExampleStore
 from robustlit.data.imageset import Batch
 from robustlit.threat import Threat
 

@@ -13,8 +13,8 @@ from robustlit.data import Preprocessing
 from robustlit.errors import InputError
 from robustlit.evaluation.evaluator import Evaluator
 from robustlit.evaluation.options import evaluator_for
+from robustlit.evaluation.processes import Processes
 from robustlit.evaluation.report import Snapshot
-from robustlit.evaluation.world import World
 from robustlit.files import is_foreign, write_text
 from robustlit.models import network_and_card
 
@@ -75,21 +75,23 @@ class EvaluateCheckpoints(Callback):
 
     def _catch_up(self, trainer: Trainer, module: LightningModule, pattern: str) -> None:
         self._pending = False
-        world = World.of_running_job(trainer.strategy.root_device)
-        for file in sorted(world.from_leader(lambda: self._files(trainer, pattern) - self._seen)):
+        processes = Processes.of_running_job(trainer.strategy.root_device)
+        for file in sorted(processes.from_leader(lambda: self._files(trainer, pattern) - self._seen)):
             self._seen.add(file)
             path, _ = file
-            step, weights = world.from_leader(partial(_read, path))
+            step, weights = processes.from_leader(partial(_read, path))
             if all(snapshot.step != step for snapshot in self.history):
-                figures = self._figures(module, weights, world)
+                figures = self._figures(module, weights, processes)
                 self._add(Snapshot(checkpoint=path.name, step=step, metrics=figures), trainer)
 
-    def _figures(self, module: LightningModule, weights: dict[str, torch.Tensor], world: World) -> dict[str, Any]:
+    def _figures(
+        self, module: LightningModule, weights: dict[str, torch.Tensor], processes: Processes
+    ) -> dict[str, Any]:
         assert self.evaluator
         live = {name: tensor.detach().clone() for name, tensor in module.state_dict().items()}
         module.load_state_dict(weights)
         try:
-            return self.evaluator(network_and_card(module)[0], world=world, brief=True).metrics
+            return self.evaluator(network_and_card(module)[0], processes=processes, brief=True).metrics
         finally:
             module.load_state_dict(live)
 

@@ -13,11 +13,11 @@ from robustlit.commands.identity import Run
 from robustlit.data import Preprocessing
 from robustlit.errors import InputError
 from robustlit.evaluation.options import evaluator_for
+from robustlit.evaluation.processes import Processes
 from robustlit.evaluation.report import Report
-from robustlit.evaluation.world import World
 from robustlit.models import LoadedModel, network_and_card, weights_digest
-from robustlit.models.importing import forget_edited_code
 from robustlit.modes import device_of
+from robustlit.plugins.importing import forget_edited_code
 
 
 def evaluate(
@@ -50,10 +50,10 @@ def evaluate(
     evaluator = evaluator_for(loaded.network, data, card=loaded.card, preprocessing=preprocessing_of(loaded), **options)
     refuse_idle_claims(evaluator)
     settings = evaluator.plan.settings
-    world = World(device_of(loaded.network) if device is None else torch.device(device))
+    processes = Processes(device_of(loaded.network) if device is None else torch.device(device))
     run = None if out is None else Run.of_evaluation(settings, loaded, evaluator)
     with run_folder(out, run, overwrite=overwrite) if run else nullcontext() as folder:
-        report = evaluator(loaded.network, model=details_of(loaded), world=world, out=folder)
+        report = evaluator(loaded.network, model=details_of(loaded), processes=processes, out=folder)
         report = concluded(report, loaded, settings, stated=True)
         if folder:
             save(report, folder)

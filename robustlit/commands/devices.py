@@ -15,7 +15,7 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 
 from robustlit.commands.signals import ending_abruptly
 from robustlit.errors import InputError
-from robustlit.evaluation.world import World
+from robustlit.evaluation.processes import Processes
 from robustlit.settings.trainer import TrainerSettings
 
 
@@ -48,18 +48,18 @@ def fabric_for(trainer: TrainerSettings) -> Fabric:
 
 
 @contextmanager
-def launched(fabric: Fabric) -> Iterator[World]:
+def launched(fabric: Fabric) -> Iterator[Processes]:
     """Start the other processes, unless a launcher has, and meet them."""
     devices = len(getattr(fabric.strategy, "parallel_devices", None) or [fabric.device])
     asked = devices * getattr(fabric.strategy, "num_nodes", 1)
     with ending_abruptly(getattr(fabric.strategy.launcher, "procs", ())) if asked > 1 else nullcontext():
         with checked_by_lightning():
             fabric.launch()
-        world = World.of_running_job(fabric.device)
-        if world.size != asked:
-            raise InputError(f"trainer.devices and num_nodes ask for {asked} processes, but {world.size} were started")
-        yield world
-        if world.size > 1:  # a group that outlives the interpreter can abort it
+        job = Processes.of_running_job(fabric.device)
+        if job.size != asked:
+            raise InputError(f"trainer.devices and num_nodes ask for {asked} processes, but {job.size} were started")
+        yield job
+        if job.size > 1:  # a group that outlives the interpreter can abort it
             torch.distributed.destroy_process_group()
 
 

@@ -22,8 +22,8 @@ from robustlit.data import load_test_set
 from robustlit.errors import InputError
 from robustlit.evaluation.evaluator import Evaluator
 from robustlit.evaluation.options import fit_to_network, refuse_training_baseline, with_noise_of, with_record_of
+from robustlit.evaluation.processes import Processes
 from robustlit.evaluation.report import Report, Snapshot
-from robustlit.evaluation.world import World
 from robustlit.models import Card, LoadedModel, load_model, read_card
 from robustlit.reporting.tracking import Tracker
 
@@ -53,19 +53,19 @@ def evaluate(model: str, request: Request, *, reuse: bool = False) -> Report:
     run = Run.of_evaluation(config, loaded, evaluator, others=others)
     settings, name = run.identity.config, f"evaluate-{Path(model).stem}"
     with (
-        launched(fabric) as world,
-        run_folder(config.out, run, name=name, overwrite=config.overwrite, world=world) as out,
+        launched(fabric) as processes,
+        run_folder(config.out, run, name=name, overwrite=config.overwrite, processes=processes) as out,
     ):
         if reuse and (report := finished_report(out, config.claims)):
             return report
         with Tracker(config.wandb, out, settings, job="evaluate") as tracker:
-            history = _history(others, loaded, config, evaluator, world, out)
-            report = evaluator(loaded.network, model=details_of(loaded), world=world, out=out)
+            history = _history(others, loaded, config, evaluator, processes, out)
+            report = evaluator(loaded.network, model=details_of(loaded), processes=processes, out=out)
             if history:
                 history.append(Snapshot(checkpoint=Path(source).name, step=loaded.step or 0, metrics=report.metrics))
             history.sort(key=lambda snapshot: snapshot.step)
             report = concluded(report, loaded, config, stated=True, config=settings, history=history)
-            world.from_leader(lambda: publish(report, out))
+            processes.from_leader(lambda: publish(report, out))
             for snapshot in history:
                 tracker.log_snapshot(snapshot)
             tracker.log_report(report)
@@ -111,7 +111,7 @@ def _prepare(source: str, config: Config, *, reused: bool) -> tuple[LoadedModel,
 
 
 def _history(
-    sources: list[str], selected: LoadedModel, config: Config, evaluator: Evaluator, world: World, out: Path
+    sources: list[str], selected: LoadedModel, config: Config, evaluator: Evaluator, processes: Processes, out: Path
 ) -> list[Snapshot]:
     history: dict[int, Snapshot] = {}
     clean = evaluator.suite.clean.images
@@ -120,7 +120,7 @@ def _history(
         if not _of_one_run(loaded.card, selected.card):
             raise InputError(f"{source} is from another run than {selected.source}; evaluate them one by one")
         if (step := loaded.step or 0) != selected.step and step not in history:
-            metrics = evaluator(loaded.network, world=world, out=out, brief=True).metrics
+            metrics = evaluator(loaded.network, processes=processes, out=out, brief=True).metrics
             history[step] = Snapshot(checkpoint=Path(source).name, step=step, metrics=metrics)
     return list(history.values())
 

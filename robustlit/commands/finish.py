@@ -6,8 +6,8 @@ from typing import Any
 
 from robustlit.errors import InputError
 from robustlit.evaluation.evaluator import Evaluator
+from robustlit.evaluation.journal import forget_progress
 from robustlit.evaluation.report import ModelDetails, Report, Verdict
-from robustlit.evaluation.store import forget_progress
 from robustlit.models import LoadedModel, weights_digest
 from robustlit.reporting import Scope, check_claims, failed_claims, judge_claims, print_report, write_report
 from robustlit.reporting.store import PAGE_FILE, REPORT_FILE, read_report

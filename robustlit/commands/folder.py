@@ -16,7 +16,7 @@ from robustlit.commands import released
 from robustlit.commands.identity import Identity, Run
 from robustlit.commands.layout import CONFIG, IDENTITY, LOCK, fixed_files, is_from_training
 from robustlit.errors import InputError
-from robustlit.evaluation.world import World
+from robustlit.evaluation.processes import Processes
 from robustlit.files import Manifest, blaming, write_text
 from robustlit.reporting.store import REPORT_FILE
 
@@ -27,7 +27,12 @@ class Taken(InputError):
 
 @contextmanager
 def run_folder(
-    out: str | PathLike[str] | None, run: Run, *, name: str = "", overwrite: bool = False, world: World | None = None
+    out: str | PathLike[str] | None,
+    run: Run,
+    *,
+    name: str = "",
+    overwrite: bool = False,
+    processes: Processes | None = None,
 ) -> Iterator[Path]:
     """The folder for ``run``, without any work that no longer holds. With no ``out``, it is one under ``runs/``."""
     with ExitStack() as stack:
@@ -40,7 +45,7 @@ def run_folder(
                 with suppress(Taken):
                     return stack.enter_context(_claimed(next(folders), run, overwrite=False))
 
-        folder = world.from_leader(claim) if world else claim()
+        folder = processes.from_leader(claim) if processes else claim()
         with blaming(folder), Manifest(folder).recording():
             yield folder
 

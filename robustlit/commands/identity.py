@@ -16,10 +16,10 @@ from robustlit.errors import InputError
 from robustlit.evaluation.assembly import versions
 from robustlit.evaluation.baselines import Unmeasured
 from robustlit.evaluation.evaluator import Evaluator
-from robustlit.evaluation.suite import NamedSet, short_hash
+from robustlit.evaluation.sets import NamedSet, short_hash
 from robustlit.models import LoadedModel, weights_digest
-from robustlit.models.importing import code_behind
-from robustlit.models.user_code import digest_of_definitions, digest_of_robustlit
+from robustlit.plugins.importing import code_behind, is_reference
+from robustlit.plugins.user_code import digest_of_definitions, digest_of_robustlit
 from robustlit.settings.evaluation import EvaluationSettings
 
 Hashes = dict[str, str]
@@ -32,8 +32,11 @@ _INCIDENTAL = (
 )
 # These say where something is. What counts is the content that is found there.
 _FILES = ("data.path", "shifts.*.path", "corruptions.source", "corruptions.baseline", "perturbations.source")
-_CODE = ("model.factory", "attack.custom")
-_PLACES = (*_FILES, *_CODE, "data.root", "shifts.*.root", "claims.*.data")
+# Where these name a user's code, the same holds. The first kind decides the weights, and the second the figures.
+_TRAINING_CODE = ("model.factory", "model.name", "method.name", "threat.name", "trainer.callbacks.*.name")
+_MEASURING_CODE = ("attack.custom", "threat.name", "evaluation.stages.*.name", "metrics.*.name")
+_CODE = (*_TRAINING_CODE, *_MEASURING_CODE, "data.name", "shifts.*.name")
+_PLACES = (*_FILES, "data.root", "shifts.*.root", "claims.*.data")
 
 
 class Identity(BaseModel):
@@ -78,16 +81,17 @@ class Run:
 
     @classmethod
     def of_training(cls, config: Config, sets: TrainingSets, network: nn.Module, evaluator: Evaluator) -> Self:
+        saved = config.model_dump(mode="json", exclude={"overwrite"})
         model = {
             "the training images": short_hash(*map(_content, sets)),
             "the network's layers": short_hash(
                 [type(layer).__name__ for layer in network.modules() if config.model.factory],
                 [(name, tuple(tensor.shape)) for name, tensor in network.named_parameters()],
             ),
-            **_code_of("the network's code", config.model.factory),
+            **_code_under(_TRAINING_CODE, saved),
         }
-        saved = config.model_dump(mode="json", exclude={"overwrite"})
-        identity = Identity(config=saved, trains=True, model=model, tests=_tests(evaluator), code=_attacks(evaluator))
+        code = _code_under(_MEASURING_CODE, saved)
+        identity = Identity(config=saved, trains=True, model=model, tests=_tests(evaluator), code=code)
         return cls(identity, evaluator.suite.sets, _reads(saved), [sets.train.digest(), sets.train.labels.tolist()])
 
     @classmethod
@@ -100,10 +104,8 @@ class Run:
         held = [value for layer in layers for value in vars(layer).values() if callable(value)]
         # Where nothing shows what the code is, no earlier work is taken for this run's.
         code = {"the network's classes": digest_of_definitions([*map(type, layers), *held]) or uuid4().hex}
-        code |= _attacks(evaluator)
-        if isinstance(config, Config):
-            code |= _code_of("the network's code", config.model.factory)
         saved = config.model_dump(mode="json", exclude={"method", "optimizer", "checkpoints", "overwrite"})
+        code |= _code_under((*_MEASURING_CODE, "model.factory", "model.name"), saved)
         identity = Identity(config=saved, trains=False, model=model, tests=_tests(evaluator), code=code)
         released = [loaded.sha256, list(others) if isinstance(config, Config) else _attack_names(evaluator)]
         return cls(identity, evaluator.suite.sets, _reads(saved, loaded.source, *others), released)
@@ -116,6 +118,8 @@ def changed_setting(config: Mapping[str, Any], other: Mapping[str, Any], *, plac
         ours, theirs = (_flat(Config.parse(tree).model_dump(mode="json")) for tree in (config, other))
     except InputError:
         return None if config == other else "the config"
+    if not places:
+        ours, theirs = (flat | dict.fromkeys(_references(_CODE, flat), "code") for flat in (ours, theirs))
     keys = (key for key in ours | theirs if ours.get(key) != theirs.get(key) and not _is_among(key, ignored))
     return next(map(".".join, keys), None)
 
@@ -147,7 +151,7 @@ def _changed(ours: Hashes, theirs: Hashes) -> str | None:
 def _reads(config: Mapping[str, Any], *sources: str) -> list[Path]:
     settings = [(key, value) for key, value in _flat(config).items() if value]
     places = [*sources, *(value for key, value in settings if _is_among(key, _FILES))]
-    used = [code_behind(value) for key, value in settings if _is_among(key, _CODE)]
+    used = list(map(code_behind, _references(_CODE, dict(settings)).values()))
     files = [*(Path(place).expanduser() for place in places), *(file for c in used for file in c.sources | c.opened)]
     return list(filter(os.path.exists, files))
 
@@ -156,12 +160,18 @@ def _content(images: ImageSet) -> str:
     return short_hash(images.digest(images.indices), images.classes, images.indices.tolist(), images.labels.tolist())
 
 
-def _code_of(title: str, reference: str | None) -> Hashes:
-    if reference is None:
-        return {title: ""}
-    code = code_behind(reference)
-    opened = {os.path.relpath(file, code.folder): digest for file, digest in code.opened.items()}
-    return {title: short_hash(code.digest, reference.rpartition(":")[2])} | opened
+def _references(patterns: Sequence[str], flat: Mapping[tuple[str, ...], Any]) -> dict[tuple[str, ...], str]:
+    return {key: value for key, value in flat.items() if is_reference(value) and _is_among(key, patterns)}
+
+
+def _code_under(patterns: Sequence[str], config: Mapping[str, Any]) -> Hashes:
+    hashes: Hashes = {}
+    for key, reference in _references(patterns, _flat(config)).items():
+        code = code_behind(reference)
+        title = "the network's code" if key[0] == "model" else f"the code of {'.'.join(key).removesuffix('.name')}"
+        hashes[title] = short_hash(code.digest, reference.rpartition(":")[2])
+        hashes |= {os.path.relpath(file, code.folder): digest for file, digest in code.opened.items()}
+    return hashes
 
 
 def _tests(evaluator: Evaluator) -> Hashes:
@@ -174,13 +184,6 @@ def _tests(evaluator: Evaluator) -> Hashes:
         "the baseline": short_hash(trained, errors),
         "the custom attacks": short_hash(_attack_names(evaluator)),
     }
-
-
-def _attacks(evaluator: Evaluator) -> Hashes:
-    code: Hashes = {}
-    for number, reference in enumerate(evaluator.plan.settings.attack.custom, start=1):
-        code |= _code_of(f"the code of custom attack {number}", reference)
-    return code
 
 
 def _attack_names(evaluator: Evaluator) -> list[str]:

@@ -13,8 +13,8 @@ from robustlit.commands.identity import Run, changed_setting
 from robustlit.commands.layout import BASELINE, CHECKPOINTS, CONFIG, IDENTITY, LOGS, fixed_files
 from robustlit.config import Config
 from robustlit.errors import InputError
+from robustlit.evaluation.journal import PROGRESS_FOLDER
 from robustlit.evaluation.report import Report
-from robustlit.evaluation.store import PROGRESS_FOLDER
 from robustlit.files import read_yaml
 from robustlit.models import read_card
 

@@ -35,7 +35,7 @@ from robustlit.evaluation.baselines import Unmeasured
 from robustlit.evaluation.evaluator import Evaluator
 from robustlit.evaluation.options import with_noise_of
 from robustlit.evaluation.report import Report
-from robustlit.evaluation.suite import Suite
+from robustlit.evaluation.sets import EvaluationSets
 from robustlit.files import Manifest
 from robustlit.models import Card, LoadedModel, build_network, load_model
 from robustlit.modules import RobustModule, build_module
@@ -68,8 +68,8 @@ def train(config: Config, *, name: str, reuse: bool = False) -> Report:
 
     run = Run.of_training(config, sets, module.network, final)
     with (
-        launched(fabric) as world,
-        run_folder(config.out, run, name=name, overwrite=config.overwrite, world=world) as out,
+        launched(fabric) as processes,
+        run_folder(config.out, run, name=name, overwrite=config.overwrite, processes=processes) as out,
     ):
         if reuse and (report := finished_report(out, config.claims)):
             return report
@@ -81,12 +81,12 @@ def train(config: Config, *, name: str, reuse: bool = False) -> Report:
             watcher = EvaluateCheckpoints(curves, pattern=KEPT, record=out / HISTORY)
             callbacks = [member, watcher] if config.checkpoints.count else [member]
             best = _fit(module, data, config, sets, out, callbacks=callbacks, logger=tracker.logger or None)
-            report = final(best.network, model=details_of(best), world=world, out=out)
+            report = final(best.network, model=details_of(best), processes=processes, out=out)
             model = report.model.model_copy(update={"engine": module.engine_name})
             report = concluded(
                 report, best, config, stated=False, config=settings, history=watcher.history, model=model
             )
-            world.from_leader(lambda: publish(report, out))
+            processes.from_leader(lambda: publish(report, out))
             tracker.log_report(report)
             for file in (LAST, BEST):
                 tracker.log_checkpoint(out / CHECKPOINTS / file, best=file == BEST)
@@ -162,7 +162,7 @@ def _evaluators(config: Config, train: ImageSet) -> tuple[Evaluator, Evaluator]:
     return final, Evaluator(clean, config.for_curves(sample), source=config.data, cap=sample)
 
 
-def _affordable_sample(config: Config, images: int, suite: Suite) -> int:
+def _affordable_sample(config: Config, images: int, suite: EvaluationSets) -> int:
     """A sample on which all the checkpoints cost about a third of the training, counted in forward passes."""
     attacked, classified = (1500, 5) if config.sigma else (200, 1)
     per_image = sum(attacked if named.measured and not named.corruption else classified for named in suite.sets)

@@ -14,13 +14,17 @@ from robustlit.evaluation.plan import Plan
 from robustlit.evaluation.pooling import NamedBaseline, pool
 from robustlit.evaluation.report import ModelDetails, Report
 from robustlit.evaluation.results import SetResults
-from robustlit.evaluation.suite import Suite
+from robustlit.evaluation.sets import EvaluationSets
 
 _PACKAGES = ("robustlit", "torch", "torchvision", "lightning", "torchmetrics", "auto_lirpa", "numpy", "scipy")
 
 
 def assemble(
-    results: Mapping[str, SetResults], suite: Suite, plan: Plan, model: ModelDetails, baseline: NamedBaseline | None
+    results: Mapping[str, SetResults],
+    suite: EvaluationSets,
+    plan: Plan,
+    model: ModelDetails,
+    baseline: NamedBaseline | None,
 ) -> Report:
     figures = {named.name: set_figures(named, results[named.name], results["clean"], plan) for named in suite.sets}
     details = {named.name: set_details(named, results[named.name], plan) for named in suite.sets}
@@ -52,12 +56,12 @@ def write_results(results: Mapping[str, SetResults], plan: Plan, folder: Path, *
     for name, found in results.items():
         path = folder / f"{name}.csv"
         found.write_csv(path, certified=bool(plan.certified_threat), attacked=bool(plan.attacked_threat))
-        if plan.sigma and plan.certified_threat and (measures := found.measures) is not None:
+        if plan.sigma and plan.certified_threat and (measures := found.verdicts) is not None:
             write_cohen_log(
                 path.with_name(f"{path.stem}.tsv"),
                 indices=torch.from_numpy(measures.index),
                 labels=torch.from_numpy(measures.label),
                 prediction=torch.from_numpy(measures.prediction),
                 radius=torch.from_numpy(measures.radius),
-                seconds=seconds / sum(len(other.answers) for other in results.values()),
+                seconds=seconds / sum(len(other.predictions) for other in results.values()),
             )

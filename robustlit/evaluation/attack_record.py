@@ -11,7 +11,7 @@ from robustlit.evaluation.escalation import family_of
 from robustlit.evaluation.loop import Loop
 from robustlit.evaluation.report import AttackDetails, Escalation, OutsideAttack
 from robustlit.evaluation.results import SetResults
-from robustlit.evaluation.suite import NamedSet
+from robustlit.evaluation.sets import NamedSet
 from robustlit.settings.attack import AttackSettings
 
 
@@ -19,7 +19,7 @@ def attack_details(loop: Loop, results: Mapping[str, SetResults], escalations: S
     """Refuses results for which the outside attacks gave mostly points that were thrown out."""
     plan, settings, threat = loop.plan, loop.plan.settings.attack, loop.plan.attacked_threat
     assert threat
-    measured = [found.measures for found in results.values() if found.measures is not None]
+    measured = [found.verdicts for found in results.values() if found.verdicts is not None]
     offered = np.concatenate([found.offered for found in measured])
     thrown_out = np.concatenate([found.thrown_out for found in measured])
     stood_in = sum(int(found.stood_in.sum()) for found in measured)

@@ -9,7 +9,7 @@ from torch import nn
 from robustlit.errors import InputError
 from robustlit.evaluation.pooling import NamedBaseline
 from robustlit.evaluation.report import Report
-from robustlit.evaluation.suite import Suite
+from robustlit.evaluation.sets import EvaluationSets
 from robustlit.metrics import ALEXNET, Baseline
 from robustlit.models import load_model
 
@@ -24,7 +24,7 @@ class Unmeasured(NamedTuple):
     network: nn.Module
 
 
-def choose(name: str | None, suite: Suite) -> NamedBaseline | Unmeasured | None:
+def choose(name: str | None, suite: EvaluationSets) -> NamedBaseline | Unmeasured | None:
     """What ``corruptions.baseline`` names. For ``standard``, training supplies the network later."""
     if not suite.corrupted or name in ("none", "standard"):
         return None
@@ -56,7 +56,7 @@ def names_checkpoint(name: str | None) -> bool:
     return not (Path(name).is_dir() or Path(name).suffix.lower() == ".json")
 
 
-def is_imagenet(suite: Suite) -> bool:
+def is_imagenet(suite: EvaluationSets) -> bool:
     images = suite.clean.images
     published = suite.family == "imagenet_c" and not suite.corrupted[0].maker
     named = images.classes[0] == FIRST_WNID or getattr(images.read, "imagenet", False)
@@ -64,7 +64,7 @@ def is_imagenet(suite: Suite) -> bool:
     return len(images.classes) == IMAGENET_CLASSES and not shifted and (published or named)
 
 
-def from_report(report: Report, suite: Suite, *, name: str) -> NamedBaseline:
+def from_report(report: Report, suite: EvaluationSets, *, name: str) -> NamedBaseline:
     """The report must be of the same corruptions of the same images, though it may be of another sample."""
     tables: list[dict[str, dict[int, float]]] = [defaultdict(dict) for _ in range(3)]
     for named in suite.corrupted:

@@ -13,8 +13,8 @@ import numpy as np
 from robustlit.evaluation.examiner import Prospects, Stage
 from robustlit.evaluation.loop import Loop
 from robustlit.evaluation.report import Escalation, Picture
-from robustlit.evaluation.results import Measures, SetResults
-from robustlit.evaluation.suite import NamedSet
+from robustlit.evaluation.results import SetResults, Verdicts
+from robustlit.evaluation.sets import NamedSet
 from robustlit.seeding import derive_seed
 
 SAMPLES = (64, 192)
@@ -94,7 +94,7 @@ class Escalator:
         parts = [self.loop.examiner(named.images.competing).prospects(self._measures(named)) for named in sets]
         return Prospects(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def _measures(self, named: NamedSet) -> Measures:
-        measures = self.results[named.name].measures
+    def _measures(self, named: NamedSet) -> Verdicts:
+        measures = self.results[named.name].verdicts
         assert measures is not None
         return measures

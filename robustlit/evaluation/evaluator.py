@@ -20,15 +20,15 @@ from robustlit.evaluation import baselines, sanity
 from robustlit.evaluation.assembly import assemble, versions, write_results
 from robustlit.evaluation.attack_record import attack_details, thrown_out_warnings
 from robustlit.evaluation.escalation import Escalator
+from robustlit.evaluation.journal import PROGRESS_FOLDER, Journal
 from robustlit.evaluation.loop import Loop
 from robustlit.evaluation.plan import Plan
 from robustlit.evaluation.pooling import NamedBaseline
+from robustlit.evaluation.processes import Processes
 from robustlit.evaluation.report import MaskingSign, ModelDetails, Report
 from robustlit.evaluation.sequences import Sequences
+from robustlit.evaluation.sets import EvaluationSets, short_hash
 from robustlit.evaluation.stand_ins import in_sample, with_stand_ins
-from robustlit.evaluation.store import PROGRESS_FOLDER, Store
-from robustlit.evaluation.suite import Suite, short_hash
-from robustlit.evaluation.world import World
 from robustlit.models import check_network, weights_digest
 from robustlit.modes import device_of, seeded_globally
 from robustlit.seeding import derive_seed
@@ -69,7 +69,7 @@ class Evaluator:
             shifted[name] = match_to_model(images, classes=clean.classes, preprocessing=fit)
         self.plan = Plan.of(settings, clean.classes, attacks)
         reused = reused or bool(cap) or baselines.names_checkpoint(settings.corruptions.baseline)
-        self.suite = Suite.of(clean, shifted, self.plan, source, preprocessing=fit, cap=cap, reused=reused)
+        self.suite = EvaluationSets.of(clean, shifted, self.plan, source, preprocessing=fit, cap=cap, reused=reused)
         for game in self.plan.games:
             game.check((clean if cap else self.suite.clean.images).labels)
         self.escalates = settings.attack.escalate and not cap
@@ -88,71 +88,71 @@ class Evaluator:
         clean = self.suite.clean.images
         check_network(network, clean.shape, len(clean.classes))
         with as_deployed(network):
-            Loop(network, self.plan, self.suite, World(device_of(network))).examiner(clean.competing)
+            Loop(network, self.plan, self.suite, Processes(device_of(network))).examiner(clean.competing)
 
     def __call__(
         self,
         network: nn.Module,
         *,
         model: ModelDetails | None = None,
-        world: World | None = None,
+        processes: Processes | None = None,
         out: Path | None = None,
         brief: bool = False,
     ) -> Report:
-        """Evaluate a network, and leave it as it was. Every process of ``world`` must call this, and gets the report.
+        """Evaluate a network, and leave it as it was. All the ``processes`` must call this, and get the report.
 
         ``out`` receives the per-image results, and keeps finished work until then. ``brief`` is for a point on a
         curve: it writes no results, and skips the checks for masking.
         """
         plan, suite, clean = self.plan, self.suite, self.suite.clean.images
-        world = world or World(device_of(network))
+        processes = processes or Processes(device_of(network))
         check_network(network, clean.shape, len(clean.classes))
         if isinstance(self.baseline, baselines.Unmeasured):
-            self.baseline = self._measured(self.baseline, world, out)
-        with _examined(network, world.device, self.plan.settings.seed):
-            store = self._store(network, plan, world, out)
-            loop = Loop(network, plan, suite, world, store=store, out=None if brief else out)
+            self.baseline = self._measured(self.baseline, processes, out)
+        with _examined(network, processes.device, self.plan.settings.seed):
+            store = self._store(network, plan, processes, out)
+            loop = Loop(network, plan, suite, processes, store=store, out=None if brief else out)
             more: dict[str, Any] = {"certifier": loop.examiner(clean.competing).describe()}
             started = time.perf_counter()
             results, pictures = loop.run()
             escalator = Escalator(loop, results)
             escalations = escalator.run() if self.escalates else []
             results, more["pictures"] = escalator.results, pictures + escalator.pictures
-            seconds = (time.perf_counter() - started) * world.size
+            seconds = (time.perf_counter() - started) * processes.size
             more["warnings"] = [
                 *sanity.contradictions(results, plan),
                 *sanity.softmax(loop.examiner(clean.competing).ends_in_softmax, plan),
                 *sanity.foreign_baseline(suite, self.baseline),
-                *sanity.near_chance(results["clean"].answers, len(clean.competing or clean.classes)),
+                *sanity.near_chance(results["clean"].predictions, len(clean.competing or clean.classes)),
             ]
             model = model or ModelDetails(source=type(network).__name__, sha256=weights_digest(network))
             report = assemble(sampled := in_sample(results, suite), suite, plan, model, self.baseline)
             report = with_stand_ins(report, results, suite, plan)
             if plan.attacked_threat:
                 details = attack_details(loop, results, escalations)
-                signs = [] if brief else world.from_leader(lambda: self._masking(loop))
+                signs = [] if brief else processes.from_leader(lambda: self._masking(loop))
                 more["attack"] = details.model_copy(update={"masking": signs})
                 more["warnings"] += thrown_out_warnings(details)
             if self.sequences:
                 imagenet = baselines.is_imagenet(suite)
-                found = self.sequences.figures(network, world, batch_size=loop.fits, imagenet=imagenet)
+                found = self.sequences.figures(network, processes, batch_size=loop.fits, imagenet=imagenet)
                 more["metrics"] = report.metrics | {f"perturbations/{key}": figure for key, figure in found.items()}
                 more["perturbations"] = self.sequences.details
         if out and not brief:
-            world.from_leader(lambda: write_results(sampled, plan, out / RESULTS_FOLDER, seconds=seconds))
+            processes.from_leader(lambda: write_results(sampled, plan, out / RESULTS_FOLDER, seconds=seconds))
         return report.model_copy(update=more)
 
-    def _measured(self, baseline: baselines.Unmeasured, world: World, out: Path | None) -> NamedBaseline:
+    def _measured(self, baseline: baselines.Unmeasured, processes: Processes, out: Path | None) -> NamedBaseline:
         name, network = baseline
         plain = Plan(EvaluationSettings(seed=self.plan.settings.seed, evaluation=self.plan.settings.evaluation), (), ())
         suite = replace(self.suite, sets=[replace(named, measured=0) for named in self.suite.sets])
-        with _examined(network, world.device, self.plan.settings.seed):
-            results, _ = Loop(network, plain, suite, world, store=self._store(network, plain, world, out)).run()
+        with _examined(network, processes.device, self.plan.settings.seed):
+            results, _ = Loop(network, plain, suite, processes, store=self._store(network, plain, processes, out)).run()
         results = in_sample(results, suite)
         report = assemble(results, suite, plain, ModelDetails(source=name, sha256=weights_digest(network)), None)
         return baselines.from_report(report, self.suite, name=name)
 
-    def _store(self, network: nn.Module, plan: Plan, world: World, out: Path | None) -> Store | None:
+    def _store(self, network: nn.Module, plan: Plan, processes: Processes, out: Path | None) -> Journal | None:
         # Nothing can tell whether a user's attack is still the one that found the stored results.
         if out is None or plan.custom_attacks:
             return None
@@ -160,16 +160,16 @@ class Evaluator:
         probe = self.suite.clean.images.batch(slice(0, 2)).images
         noise = torch.randn(probe.shape, generator=torch.Generator().manual_seed(0))
         with torch.no_grad():
-            behaviour = [network(images.to(world.device)).tolist() for images in (probe, noise.sigmoid())]
-            behaviour += network((probe + noise).to(world.device)).tolist() if plan.sigma else []
+            behaviour = [network(images.to(processes.device)).tolist() for images in (probe, noise.sigmoid())]
+            behaviour += network((probe + noise).to(processes.device)).tolist() if plan.sigma else []
         measures = plan.settings.model_dump(include={"seed", "threat", "bounds", "certify", "attack", "scenario"})
-        return Store(out / PROGRESS_FOLDER, short_hash(weights_digest(network), behaviour, measures, versions()))
+        return Journal(out / PROGRESS_FOLDER, short_hash(weights_digest(network), behaviour, measures, versions()))
 
     def _masking(self, loop: Loop) -> list[MaskingSign]:
         settings, clean, threat = self.plan.settings, self.suite.clean.images, self.plan.attacked_threat
         assert threat
         examiner = loop.examiner(clean.competing)
-        batch = clean.sample(MASKING_SAMPLE, seed=settings.seed).batch(slice(None)).to(loop.world.device)
+        batch = clean.sample(MASKING_SAMPLE, seed=settings.seed).batch(slice(None)).to(loop.processes.device)
         own = batch._replace(labels=torch.searchsorted(examiner.competing, batch.labels))
         signs = check_masking(examiner.victim, own, threat, settings.attack, seed=settings.seed, at_once=loop.fits)
         return [MaskingSign(**sign._asdict()) for sign in signs]

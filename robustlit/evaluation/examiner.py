@@ -21,7 +21,7 @@ from robustlit.data import Batch
 from robustlit.errors import InputError
 from robustlit.evaluation.plan import UNTARGETED, Plan
 from robustlit.evaluation.report import CertifierDetails
-from robustlit.evaluation.results import Answers, Measures
+from robustlit.evaluation.results import Predictions, Verdicts
 from robustlit.models import returns_probabilities
 from robustlit.threat import Threat
 
@@ -43,7 +43,7 @@ class Example(NamedTuple):
 
 
 class Findings(NamedTuple):
-    results: Answers
+    results: Predictions
     examples: list[Example]
 
     @classmethod
@@ -110,17 +110,19 @@ class Examiner:
         own, goals = self._own(batch, streams), self._goals(batch.labels, batch.indices) if measure else {}
         certificate, confidence = self._certify(own, goals, self.plan.certified_threat if measure else None)
         prediction = self.competing[certificate.prediction].masked_fill(certificate.prediction == ABSTAIN, ABSTAIN)
-        answers = Answers(*(column.cpu().numpy() for column in (batch.indices, batch.labels, prediction, confidence)))
+        answers = Predictions(
+            *(column.cpu().numpy() for column in (batch.indices, batch.labels, prediction, confidence))
+        )
         if not measure:
             return Findings(answers, [])
         return self._attack(own, certificate, goals, self._unattacked(answers, certificate))
 
-    def revisit(self, batch: Batch, streams: Tensor, earlier: Measures, stage: Stage) -> Findings:
+    def revisit(self, batch: Batch, streams: Tensor, earlier: Verdicts, stage: Stage) -> Findings:
         """Go on from the batch's ``earlier`` results."""
         goals = self._goals(batch.labels, batch.indices)
         return self._attack(self._own(batch, streams), self._certificate_in(earlier), goals, earlier, stage)
 
-    def prospects(self, measures: Measures) -> Prospects:
+    def prospects(self, measures: Verdicts) -> Prospects:
         labels, indices = self._tensor(measures.label), self._tensor(measures.index)
         games, reached = self._goals(labels, indices), self._reached_in(measures)
         possible, wrong = ~self._impossible(self._certificate_in(measures)), labels[:, None] != self.competing
@@ -166,7 +168,7 @@ class Examiner:
         batch: Batch,
         certificate: Certificate,
         goals: dict[str, Tensor],
-        earlier: Measures,
+        earlier: Verdicts,
         stage: Stage | None = None,
     ) -> Findings:
         plan = self.plan
@@ -224,19 +226,20 @@ class Examiner:
             wanted |= goals[game.name]
         return wanted & ~reached
 
-    def _unattacked(self, answers: Answers, certificate: Certificate) -> Measures:
+    def _unattacked(self, answers: Predictions, certificate: Certificate) -> Verdicts:
         count, width = len(answers), self.classes if self.plan.games else 0
         ruled_out = np.ones((count, width), dtype=bool)
         if width:
             ruled_out[:, self.competing.cpu().numpy()] = certificate.ruled_out.cpu().numpy()
         no_points = np.zeros((count, len(self.plan.outside_attacks)), dtype=np.int64)
-        return Measures(
+        return Verdicts(
             **vars(answers),
             certified=certificate.certified.cpu().numpy(),
             radius=certificate.radius.cpu().numpy(),
             proved_by=np.array(certificate.proved_by),
             attacked_prediction=answers.prediction,
             broken_by=np.full(count, ""),
+            broken=np.zeros(count, dtype=bool),
             contradicted=np.zeros(count, dtype=bool),
             reached=answers.prediction[:, None] == np.arange(width),
             ruled_out=ruled_out,
@@ -245,7 +248,7 @@ class Examiner:
             stood_in=np.zeros(count, dtype=bool),
         )
 
-    def _certificate_in(self, measures: Measures) -> Certificate:
+    def _certificate_in(self, measures: Verdicts) -> Certificate:
         """As far as they keep it: without a game, not which classes of an uncertified image were ruled out."""
         answers, certified = self._tensor(measures.prediction), self._tensor(measures.certified)
         prediction = torch.searchsorted(self.competing, answers).masked_fill(answers == ABSTAIN, ABSTAIN)
@@ -254,13 +257,13 @@ class Examiner:
             ruled_out = self._tensor(measures.ruled_out)[:, self.competing]
         return Certificate(prediction, certified, self._tensor(measures.radius), ruled_out, measures.proved_by.tolist())
 
-    def _reached_in(self, measures: Measures) -> Tensor:
+    def _reached_in(self, measures: Verdicts) -> Tensor:
         if self.plan.games:
             return self._tensor(measures.reached)[:, self.competing]
         answers = self._tensor(np.stack([measures.prediction, measures.attacked_prediction]))
         return (answers[..., None] == self.competing).any(dim=0)
 
-    def _tallied(self, earlier: Measures, ledgers: Sequence[Ledger]) -> Measures:
+    def _tallied(self, earlier: Verdicts, ledgers: Sequence[Ledger]) -> Verdicts:
         offered, thrown_out, stood_in = earlier.offered.copy(), earlier.thrown_out.copy(), earlier.stood_in.copy()
         for ledger in ledgers:
             stood_in |= ledger.stood_in.cpu().numpy()
@@ -269,7 +272,7 @@ class Examiner:
                 thrown_out[:, column] += ledger.thrown_out[name].cpu().numpy()
         return replace(earlier, offered=offered, thrown_out=thrown_out, stood_in=stood_in)
 
-    def _findings(self, earlier: Measures, examples: list[Example]) -> Findings:
+    def _findings(self, earlier: Verdicts, examples: list[Example]) -> Findings:
         competing = self.competing.cpu().numpy()
         examples = [e._replace(target=int(competing[e.target])) for e in examples]
         reached, ruled_out, contradicted = earlier.reached.copy(), earlier.ruled_out.copy(), earlier.contradicted.copy()
@@ -289,6 +292,7 @@ class Examiner:
             proved_by=np.where(contradicted, "", earlier.proved_by),
             attacked_prediction=attacked,
             broken_by=np.array(broken_by),
+            broken=earlier.broken | np.isin(np.arange(len(attacked)), [example.row for example in examples]),
             contradicted=contradicted,
             reached=reached,
             ruled_out=ruled_out,

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from robustlit.evaluation.plan import UNTARGETED, Plan
 from robustlit.evaluation.report import ConfusedPair, CurvePoint, Figure, GroupDetails, PairRisk, SetDetails
-from robustlit.evaluation.results import Answers, Measures, SetResults
-from robustlit.evaluation.suite import NamedSet
+from robustlit.evaluation.results import Predictions, SetResults, Verdicts
+from robustlit.evaluation.sets import NamedSet
 from robustlit.metrics import Aurra, Estimate, GroupRobustness, RmsCalibrationError, confusion_cells, proportion
 from robustlit.scenario import Game
 
@@ -29,7 +29,7 @@ def share(flags: Flags) -> Figure:
 
 def outcomes(results: SetResults, plan: Plan) -> dict[str, Flags]:
     """Under each key that is a share of images, which images count."""
-    answers, measures = results.answers, results.measures
+    answers, measures = results.predictions, results.verdicts
     flags = {"accuracy": answers.correct}
     if plan.sigma or (answers.prediction < 0).any():
         flags["abstained"] = answers.prediction < 0
@@ -58,34 +58,34 @@ def outcomes(results: SetResults, plan: Plan) -> dict[str, Flags]:
 
 def set_figures(named: NamedSet, results: SetResults, clean: SetResults, plan: Plan) -> dict[str, Figure]:
     figures = {key: share(flags) for key, flags in outcomes(results, plan).items()}
-    if results.measures is not None:
+    if results.verdicts is not None:
         for game in plan.among(named.images.competing).games:
             if game.name != UNTARGETED:
-                figures |= _game_figures(game, results.measures, plan)
+                figures |= _game_figures(game, results.verdicts, plan)
     if named.kind != "corruption":
-        figures |= _calibration(results.answers)
+        figures |= _calibration(results.predictions)
     if named.kind != "clean":
         figures |= _changes(named, results, clean, plan)
     return figures
 
 
-def counterpart(named: NamedSet, own: Answers, clean: Answers) -> NDArray[np.bool_]:
+def counterpart(named: NamedSet, own: Predictions, clean: Predictions) -> NDArray[np.bool_]:
     """The clean rows to compare with: for a generated set, the very same images."""
     return np.isin(clean.index, own.index) if named.maker else np.ones(len(clean), dtype=bool)
 
 
 def _changes(named: NamedSet, results: SetResults, clean: SetResults, plan: Plan) -> dict[str, Figure]:
-    answers, measures = results.answers, results.measures
-    before = clean.answers.correct[counterpart(named, answers, clean.answers)]
+    answers, measures = results.predictions, results.verdicts
+    before = clean.predictions.correct[counterpart(named, answers, clean.predictions)]
     figures = {"drop": Figure(value=before.mean() - answers.correct.mean(), n=len(answers))}
-    if plan.certified_threat and measures is not None and clean.measures is not None:
-        same = clean.measures[counterpart(named, measures, clean.measures)]
+    if plan.certified_threat and measures is not None and clean.verdicts is not None:
+        same = clean.verdicts[counterpart(named, measures, clean.verdicts)]
         growth = (measures.certified & ~measures.correct).mean() - (same.certified & ~same.correct).mean()
         figures["incorrect_certified_growth"] = Figure(value=growth, n=len(measures))
     return figures
 
 
-def _game_figures(game: Game, measures: Measures, plan: Plan) -> dict[str, Figure]:
+def _game_figures(game: Game, measures: Verdicts, plan: Plan) -> dict[str, Figure]:
     settings, figures = plan.settings, {}
     for end, reachable in _reachable(measures, plan).items():
         metric = GroupRobustness(game, trials=settings.evaluation.trials, seed=settings.seed, sync_on_compute=False)
@@ -95,12 +95,12 @@ def _game_figures(game: Game, measures: Measures, plan: Plan) -> dict[str, Figur
     return figures
 
 
-def _reachable(measures: Measures, plan: Plan) -> dict[str, Flags]:
+def _reachable(measures: Verdicts, plan: Plan) -> dict[str, Flags]:
     certified = {"certified": ~measures.ruled_out} if plan.certified_threat else {}
     return certified | ({"attacked": measures.reached} if plan.attacked_threat else {})
 
 
-def _calibration(answers: Answers) -> dict[str, Figure]:
+def _calibration(answers: Predictions) -> dict[str, Figure]:
     if len(answers) < FEWEST_FOR_CALIBRATION or np.isnan(answers.confidence).any():
         return {}
     figures = {}
@@ -112,7 +112,7 @@ def _calibration(answers: Answers) -> dict[str, Figure]:
 
 
 def set_details(named: NamedSet, results: SetResults, plan: Plan) -> SetDetails:
-    answers, measures, images = results.answers, results.measures, named.images
+    answers, measures, images = results.predictions, results.verdicts, named.images
     labels = np.unique(answers.label)
     details = SetDetails(
         kind=named.kind,
@@ -129,7 +129,7 @@ def set_details(named: NamedSet, results: SetResults, plan: Plan) -> SetDetails:
     return details.model_copy(update=measured_details(measures, images.classes, plan))
 
 
-def measured_details(measures: Measures, classes: Sequence[str], plan: Plan) -> dict[str, object]:
+def measured_details(measures: Verdicts, classes: Sequence[str], plan: Plan) -> dict[str, object]:
     """The fields of ``SetDetails`` that come from proofs and attacks."""
     threat, radii = plan.certified_threat, plan.settings.certify.radii
     curve = []
@@ -146,9 +146,9 @@ def measured_details(measures: Measures, classes: Sequence[str], plan: Plan) -> 
 
 
 def confused_pairs(
-    answers: Answers, measures: Measures | None, classes: Sequence[str], plan: Plan
+    answers: Predictions, measures: Verdicts | None, classes: Sequence[str], plan: Plan
 ) -> list[ConfusedPair]:
-    def pairs(found: Answers, rows: Flags) -> Counter[tuple[int, int]]:
+    def pairs(found: Predictions, rows: Flags) -> Counter[tuple[int, int]]:
         return Counter(zip(found.label[rows].tolist(), found.prediction[rows].tolist(), strict=True))
 
     mistakes = pairs(answers, ~answers.correct & (answers.prediction >= 0))
@@ -165,7 +165,7 @@ def confused_pairs(
     ]
 
 
-def _group_details(game: Game, measures: Measures, classes: Sequence[str], plan: Plan) -> GroupDetails:
+def _group_details(game: Game, measures: Verdicts, classes: Sequence[str], plan: Plan) -> GroupDetails:
     ends, risks = _reachable(measures, plan), []
     for source in np.intersect1d(game.sources.nonzero(), measures.label):
         rows = measures.label == source

@@ -13,8 +13,8 @@ from torchvision.transforms.v2.functional import to_pil_image
 from robustlit.data import Batch
 from robustlit.evaluation.examiner import Findings
 from robustlit.evaluation.report import Picture
-from robustlit.evaluation.results import Measures
-from robustlit.evaluation.suite import NamedSet
+from robustlit.evaluation.results import Verdicts
+from robustlit.evaluation.sets import NamedSet
 from robustlit.scenario import Game
 
 LONGEST_SIDE = 128
@@ -52,7 +52,7 @@ class Gallery:
         results = findings.results
         if named.corruption and batch.indices[0] == named.images.indices[0]:
             yield "corruption", 0, results.prediction[0], None, None
-        if not isinstance(results, Measures):
+        if not isinstance(results, Verdicts):
             return
         for row in np.flatnonzero(results.certified & ~results.correct).tolist():
             yield "incorrect_certified", row, results.prediction[row], None, None

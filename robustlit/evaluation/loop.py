@@ -18,12 +18,12 @@ from robustlit.data import Batch, ImageSet
 from robustlit.errors import RobustlitError, SoundnessError
 from robustlit.evaluation.examiner import Examiner, Example, Findings, Stage
 from robustlit.evaluation.gallery import Gallery
+from robustlit.evaluation.journal import Journal, Piece
 from robustlit.evaluation.plan import Plan
+from robustlit.evaluation.processes import Processes
 from robustlit.evaluation.report import Picture
-from robustlit.evaluation.results import Answers, Measures, SetResults
-from robustlit.evaluation.store import Piece, Store
-from robustlit.evaluation.suite import NamedSet, Suite
-from robustlit.evaluation.world import World
+from robustlit.evaluation.results import Predictions, SetResults, Verdicts
+from robustlit.evaluation.sets import EvaluationSets, NamedSet
 from robustlit.files import replacing
 from robustlit.progress import progress_bar
 from robustlit.seeding import derive_seed
@@ -51,7 +51,7 @@ class Revisit(NamedTuple):
     """Some measured images of one or more sets, with their results so far."""
 
     sets: Sequence[NamedSet]
-    earlier: Sequence[Measures]
+    earlier: Sequence[Verdicts]
     stage: Stage
 
     @property
@@ -79,13 +79,20 @@ class Loop:
         self,
         network: nn.Module,
         plan: Plan,
-        suite: Suite,
-        world: World,
+        suite: EvaluationSets,
+        processes: Processes,
         *,
-        store: Store | None = None,
+        store: Journal | None = None,
         out: Path | None = None,
     ) -> None:
-        self.network, self.plan, self.suite, self.world, self.store, self.out = network, plan, suite, world, store, out
+        self.network, self.plan, self.suite, self.processes, self.store, self.out = (
+            network,
+            plan,
+            suite,
+            processes,
+            store,
+            out,
+        )
         clean = suite.clean.images
         self.batch_size = plan.settings.evaluation.batch_size or _default_batch_size(clean.shape, plan)
         self.fits = self.batch_size
@@ -95,8 +102,8 @@ class Loop:
 
     def run(self) -> tuple[dict[str, SetResults], list[Picture]]:
         """Each set's results in the order of its images' indices, on every process."""
-        pieces = [piece for share in self.world.gather(self._run_share) for piece in share]
-        parts: dict[str, list[Answers]] = defaultdict(list)
+        pieces = [piece for share in self.processes.gather(self._run_share) for piece in share]
+        parts: dict[str, list[Predictions]] = defaultdict(list)
         for piece in pieces:
             rows = len(piece.results) // len(piece.sets)
             for place, name in enumerate(piece.sets):
@@ -104,30 +111,30 @@ class Loop:
         results = {named.name: SetResults.of(parts[named.name]) for named in self.suite.sets}
         return results, [picture for piece in pieces for picture in piece.pictures]
 
-    def revisit(self, earlier: Mapping[str, Measures], stage: Stage) -> tuple[dict[str, Measures], list[Picture]]:
+    def revisit(self, earlier: Mapping[str, Verdicts], stage: Stage) -> tuple[dict[str, Verdicts], list[Picture]]:
         """Attack some images again. Returns their new results, on every process."""
-        revisits, size = list(self._revisits(earlier, stage)), self.world.size
-        mine = revisits[self.world.rank :: size]
-        shares = self.world.gather(lambda: self._finish(mine, self._run_revisit, "Attacking harder"))
+        revisits, size = list(self._revisits(earlier, stage)), self.processes.size
+        mine = revisits[self.processes.rank :: size]
+        shares = self.processes.gather(lambda: self._finish(mine, self._run_revisit, "Attacking harder"))
         pieces = [shares[number % size][number // size] for number in range(len(revisits))]
-        parts: dict[str, list[Answers]] = defaultdict(list)
+        parts: dict[str, list[Predictions]] = defaultdict(list)
         for revisit, piece in zip(revisits, pieces, strict=True):
             for named, (start, stop) in zip(revisit.sets, revisit.spans, strict=True):
                 parts[named.name].append(piece.results[start:stop])
-        results = {name: Measures.join(found) for name, found in parts.items()}
+        results = {name: Verdicts.join(found) for name, found in parts.items()}
         return results, [picture for piece in pieces for picture in piece.pictures]
 
     def _run_share(self) -> list[Piece]:
         chunks = list(self._chunks())
         tasks = [task for chunk in chunks for task in chunk]
         # A process keeps a chunk's tasks together, to decode it once, unless that would leave others idle.
-        shares = chunks if len(chunks) >= 8 * self.world.size else [[task] for task in tasks]
-        mine = [task for share in shares[self.world.rank :: self.world.size] for task in share]
+        shares = chunks if len(chunks) >= 8 * self.processes.size else [[task] for task in tasks]
+        mine = [task for share in shares[self.processes.rank :: self.processes.size] for task in share]
         return self._finish(mine, self._run_task, "Evaluating")
 
     def _finish(self, tasks: Sequence[Work], run: Callable[[Work], Piece], title: str) -> list[Piece]:
         pieces = []
-        with progress_bar(title, total=sum(task.size for task in tasks), show=self.world.leads) as bar:
+        with progress_bar(title, total=sum(task.size for task in tasks), show=self.processes.leads) as bar:
             for task in tasks:
                 if (piece := self.store.load(task.key) if self.store else None) is None:
                     piece = run(task)
@@ -156,10 +163,10 @@ class Loop:
         step = max(self.batch_size // rows, 1)
         return [sets[first : first + step] for first in range(0, len(sets), step)]
 
-    def _revisits(self, earlier: Mapping[str, Measures], stage: Stage) -> Iterator[Revisit]:
+    def _revisits(self, earlier: Mapping[str, Verdicts], stage: Stage) -> Iterator[Revisit]:
         """Full batches, which sets share as long as the same classes compete in them."""
         sets: list[NamedSet] = []
-        parts: list[Measures] = []
+        parts: list[Verdicts] = []
         for named in (named for named in self.suite.sets if named.name in earlier):
             left = earlier[named.name]
             while len(left):
@@ -186,12 +193,12 @@ class Loop:
         return Piece([named.name for named in task.sets], type(results[0]).join(results), pictures)
 
     def _run_revisit(self, revisit: Revisit) -> Piece:
-        examiner, earlier = self.examiner(revisit.sets[0].images.competing), Measures.join(revisit.earlier)
+        examiner, earlier = self.examiner(revisit.sets[0].images.competing), Verdicts.join(revisit.earlier)
         batches = []
         for named, own in zip(revisit.sets, revisit.earlier, strict=True):
             indices = torch.tensor(own.index)
             batch = Batch(named.images.read(indices), torch.tensor(own.label), indices)
-            batches.append(named.finish(batch.to(self.world.device)))
+            batches.append(named.finish(batch.to(self.processes.device)))
         findings = self._examine(
             revisit.sets, batches, lambda b, streams, rows: examiner.revisit(b, streams, earlier[rows], revisit.stage)
         )
@@ -242,11 +249,11 @@ class Loop:
             _save_examples(path, batch, examples)
 
     def _read_rows(self, images: ImageSet, start: int, stop: int) -> Batch:
-        return images.batch(slice(start, stop)).to(self.world.device)
+        return images.batch(slice(start, stop)).to(self.processes.device)
 
     def _build_examiner(self, competing: tuple[int, ...] | None) -> Examiner:
         clean = self.suite.clean.images
-        chosen = torch.tensor(sorted(competing or range(len(clean.classes))), device=self.world.device)
+        chosen = torch.tensor(sorted(competing or range(len(clean.classes))), device=self.processes.device)
         return Examiner(
             self.network, self.plan.among(competing), shape=clean.shape, classes=len(clean.classes), competing=chosen
         )

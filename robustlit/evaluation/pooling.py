@@ -11,8 +11,8 @@ import torch
 from robustlit.evaluation.figures import Flags, confused_pairs, counterpart, measured_details, outcomes
 from robustlit.evaluation.plan import Plan
 from robustlit.evaluation.report import CorruptionDetails, Figure, SetDetails
-from robustlit.evaluation.results import Answers, Measures, SetResults
-from robustlit.evaluation.suite import Corruption, Suite, short_hash
+from robustlit.evaluation.results import Predictions, SetResults, Verdicts
+from robustlit.evaluation.sets import Corruption, EvaluationSets, short_hash
 from robustlit.metrics import Baseline, MeanCorruptionError, bounded_mean
 
 
@@ -31,7 +31,7 @@ class Pooled(NamedTuple):
 
 
 def pool(
-    suite: Suite,
+    suite: EvaluationSets,
     results: Mapping[str, SetResults],
     figures: Mapping[str, Mapping[str, Figure]],
     plan: Plan,
@@ -43,10 +43,10 @@ def pool(
     errors = baseline and baseline.errors
     metric = MeanCorruptionError(names, severities, errors, family=suite.family, sync_on_compute=False)
     for name, corruption in kinds.items():
-        metric.update(*corruption, *_judged(results[name].answers))
-    first, clean = suite.corrupted[0], results["clean"].answers
-    metric.update_clean(*_judged(clean[counterpart(first, results[first.name].answers, clean)]))
-    count = min(len(results[name].answers) for name in kinds)
+        metric.update(*corruption, *_judged(results[name].predictions))
+    first, clean = suite.corrupted[0], results["clean"].predictions
+    metric.update_clean(*_judged(clean[counterpart(first, results[first.name].predictions, clean)]))
+    count = min(len(results[name].predictions) for name in kinds)
     pooled = {
         key.replace("/mean_error", "/error"): Figure(value=float(value), n=count)
         for key, value in metric.compute().items()
@@ -66,7 +66,9 @@ def pool(
     levels = Counter(corruption.name for corruption in averaged.values())
     weights = np.array([1 / (len(levels) * levels[corruption.name]) for corruption in averaged.values()])
     flags = [outcomes(results[name], plan) for name in averaged]
-    aligned = all(np.array_equal(results[name].answers.index, results[first.name].answers.index) for name in averaged)
+    aligned = all(
+        np.array_equal(results[name].predictions.index, results[first.name].predictions.index) for name in averaged
+    )
     for key in figures[next(iter(averaged))]:
         if all(key in figures[name] for name in averaged):
             members = [found[key] for found in flags] if aligned and key in flags[0] else None
@@ -79,7 +81,7 @@ def pool(
     return Pooled(pooled, corruptions, _details(suite, [results[name] for name in averaged], plan))
 
 
-def _judged(answers: Answers) -> tuple[torch.Tensor, torch.Tensor]:
+def _judged(answers: Predictions) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.from_numpy(answers.prediction), torch.from_numpy(answers.label)
 
 
@@ -116,11 +118,11 @@ def _mce(
     return Figure(value=value, n=figure.n, interval=(lowest[0], highest[1]))
 
 
-def _details(suite: Suite, results: Sequence[SetResults], plan: Plan) -> SetDetails:
+def _details(suite: EvaluationSets, results: Sequence[SetResults], plan: Plan) -> SetDetails:
     first, classes = suite.corrupted[0], suite.clean.images.classes
-    answers = Answers.join([found.answers for found in results])
-    measured = [found.measures for found in results if found.measures is not None]
-    measures = Measures.join(measured) if measured else None
+    answers = Predictions.join([found.predictions for found in results])
+    measured = [found.verdicts for found in results if found.verdicts is not None]
+    measures = Verdicts.join(measured) if measured else None
     details = SetDetails(
         kind="corruption",
         origin={"name": suite.family},

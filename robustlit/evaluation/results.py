@@ -15,7 +15,7 @@ from robustlit.files import replacing
 
 
 @dataclass(frozen=True, eq=False)
-class Answers:
+class Predictions:
     """What the deployed classifier said."""
 
     index: NDArray[np.int64]
@@ -32,7 +32,7 @@ class Answers:
         return type(self)(**{name: column[rows] for name, column in vars(self).items()})
 
     @classmethod
-    def join(cls, parts: Sequence[Answers]) -> Self:
+    def join(cls, parts: Sequence[Predictions]) -> Self:
         """The parts end to end, with the columns of this class."""
         return cls(**{name: np.concatenate([vars(part)[name] for part in parts]) for name in cls.__dataclass_fields__})
 
@@ -45,7 +45,7 @@ class Answers:
 
 
 @dataclass(frozen=True, eq=False)
-class Measures(Answers):
+class Verdicts(Predictions):
     """What was also proved and broken."""
 
     certified: NDArray[np.bool_]
@@ -54,6 +54,8 @@ class Measures(Answers):
     attacked_prediction: NDArray[np.int64]
     """A wrong class that the attack reached, or else the prediction."""
     broken_by: NDArray[np.str_]
+    broken: NDArray[np.bool_]
+    """Some point of the threat is classified otherwise than the image. What is neither this nor certified is open."""
     contradicted: NDArray[np.bool_]
     """An attack contradicted a smoothing certificate, which was then withdrawn."""
     reached: NDArray[np.bool_]
@@ -76,29 +78,29 @@ class Measures(Answers):
 class SetResults:
     """One set's images, in the order of their indices."""
 
-    answers: Answers
-    measures: Measures | None
+    predictions: Predictions
+    verdicts: Verdicts | None
     """Of all those images, or of a sample."""
 
     @classmethod
-    def of(cls, parts: Sequence[Answers]) -> SetResults:
-        measured = [part for part in parts if isinstance(part, Measures)]
-        return cls(Answers.join(parts).by_index(), Measures.join(measured).by_index() if measured else None)
+    def of(cls, parts: Sequence[Predictions]) -> SetResults:
+        measured = [part for part in parts if isinstance(part, Verdicts)]
+        return cls(Predictions.join(parts).by_index(), Verdicts.join(measured).by_index() if measured else None)
 
-    def amended(self, newer: Measures) -> SetResults:
+    def amended(self, newer: Verdicts) -> SetResults:
         """With these measures in place of the same images' earlier ones."""
-        assert self.measures is not None
-        others = self.measures[~np.isin(self.measures.index, newer.index)]
-        return SetResults(self.answers, Measures.join([others, newer]).by_index())
+        assert self.verdicts is not None
+        others = self.verdicts[~np.isin(self.verdicts.index, newer.index)]
+        return SetResults(self.predictions, Verdicts.join([others, newer]).by_index())
 
     def write_csv(self, path: Path, *, certified: bool, attacked: bool) -> None:
         """One row an image. Classes are positions in the report's ``classes``; what was not measured is blank."""
-        table = {name: vars(self.answers)[name] for name in ("index", "label", "prediction")}
-        if self.measures is not None:
-            rows = np.searchsorted(self.answers.index, self.measures.index)
+        table = {name: vars(self.predictions)[name] for name in ("index", "label", "prediction")}
+        if self.verdicts is not None:
+            rows = np.searchsorted(self.predictions.index, self.verdicts.index)
             names = ("certified", "radius", "proved_by") * certified + ("attacked_prediction", "broken_by") * attacked
             for name in names:
-                table[name] = np.full(len(self.answers), "", dtype=object)
-                table[name][rows] = vars(self.measures)[name].tolist()
+                table[name] = np.full(len(self.predictions), "", dtype=object)
+                table[name][rows] = vars(self.verdicts)[name].tolist()
         with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
             csv.writer(file).writerows([table, *zip(*(column.tolist() for column in table.values()), strict=True)])

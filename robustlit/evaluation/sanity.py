@@ -10,14 +10,14 @@ from robustlit.errors import SoundnessError
 from robustlit.evaluation.baselines import IMAGENET_CLASSES
 from robustlit.evaluation.plan import Plan
 from robustlit.evaluation.pooling import NamedBaseline
-from robustlit.evaluation.results import Answers, SetResults
-from robustlit.evaluation.suite import Suite
+from robustlit.evaluation.results import Predictions, SetResults
+from robustlit.evaluation.sets import EvaluationSets
 from robustlit.metrics import ALEXNET
 
 FALSE_ALARM = 1e-4
 
 
-def near_chance(clean: Answers, classes: int) -> list[str]:
+def near_chance(clean: Predictions, classes: int) -> list[str]:
     accuracy, chance = clean.correct.mean(), 1 / classes
     if accuracy > chance + min(chance / 2, 0.1) + 2 * np.sqrt(chance * (1 - chance) / len(clean)):
         return []
@@ -32,7 +32,7 @@ def softmax(ends_in_one: bool, plan: Plan) -> list[str]:
     return ["The network ends in a softmax, which weakens attacks and bounds; remove it."] if weakened else []
 
 
-def foreign_baseline(suite: Suite, baseline: NamedBaseline | None) -> list[str]:
+def foreign_baseline(suite: EvaluationSets, baseline: NamedBaseline | None) -> list[str]:
     if baseline is None or baseline.errors is not ALEXNET or suite.covered >= IMAGENET_CLASSES:
         return []
     return [
@@ -43,7 +43,7 @@ def foreign_baseline(suite: Suite, baseline: NamedBaseline | None) -> list[str]:
 
 def contradictions(results: Mapping[str, SetResults], plan: Plan) -> list[str]:
     """Smoothing's certificates and its judge may each be wrong with probability alpha. More than that is a fault."""
-    measured = [found.measures for found in results.values() if found.measures is not None]
+    measured = [found.verdicts for found in results.values() if found.verdicts is not None]
     count = sum(int(measures.contradicted.sum()) for measures in measured)
     if not count:
         return []

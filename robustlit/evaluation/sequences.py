@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from robustlit.corruptions import PERTURBATIONS, perturb
 from robustlit.data import ImageSet, load_perturbations
 from robustlit.evaluation.figures import figure
+from robustlit.evaluation.processes import Processes
 from robustlit.evaluation.report import Figure, PerturbationDetails
-from robustlit.evaluation.world import World
 from robustlit.metrics import ALEXNET_FLIPS, bounded_mean, flip_shares, top_five_distances
 from robustlit.progress import progress_bar
 from robustlit.settings.data import SourceSettings
@@ -36,9 +36,11 @@ class Sequences:
         partial = not set(PERTURBATIONS) <= set(self.names)
         self.details = PerturbationDetails(source=source, generated=not self.published, partial=partial)
 
-    def figures(self, network: nn.Module, world: World, *, batch_size: int, imagenet: bool) -> dict[str, Figure]:
+    def figures(
+        self, network: nn.Module, processes: Processes, *, batch_size: int, imagenet: bool
+    ) -> dict[str, Figure]:
         """Under keys that follow ``perturbations/``. Only on all of ImageNet's classes is there an mFR."""
-        shares = world.gather(lambda: self._measure(network, world, max(batch_size // _FRAMES, 1)))
+        shares = processes.gather(lambda: self._measure(network, processes, max(batch_size // _FRAMES, 1)))
         figures = {}
         for name in self.names:
             for measure, most in _LARGEST.items():
@@ -54,11 +56,11 @@ class Sequences:
         return figures
 
     @torch.no_grad()
-    def _measure(self, network: nn.Module, world: World, step: int) -> dict[tuple[str, str], list[float]]:
+    def _measure(self, network: nn.Module, processes: Processes, step: int) -> dict[tuple[str, str], list[float]]:
         values: dict[tuple[str, str], list[float]] = defaultdict(list)
         total = sum(map(len, self.published.values())) or len(self.clean) * len(self.names)
-        with progress_bar("Sequences", total=total // world.size, unit="sequence", show=world.leads) as bar:
-            for name, frames, labels in self._batches(world, step):
+        with progress_bar("Sequences", total=total // processes.size, unit="sequence", show=processes.leads) as bar:
+            for name, frames, labels in self._batches(processes, step):
                 logits = network(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
                 predictions = logits.argmax(dim=2)
                 values[name, "flip_probability"] += flip_shares(name, predictions).tolist()
@@ -67,12 +69,12 @@ class Sequences:
                 bar.update(len(labels))
         return dict(values)
 
-    def _batches(self, world: World, step: int) -> Iterator[tuple[str, Tensor, Tensor]]:
+    def _batches(self, processes: Processes, step: int) -> Iterator[tuple[str, Tensor, Tensor]]:
         for name, videos in self.published.items():
-            for row in range(world.rank, len(videos), world.size):
-                yield name, videos.frames(row)[None].to(world.device), videos.labels[row : row + 1]
+            for row in range(processes.rank, len(videos), processes.size):
+                yield name, videos.frames(row)[None].to(processes.device), videos.labels[row : row + 1]
         if not self.published:
-            for batch in self.clean.subset(slice(world.rank, None, world.size)).batches(step):
+            for batch in self.clean.subset(slice(processes.rank, None, processes.size)).batches(step):
                 for name in self.names:
-                    frames = perturb(batch.images.to(world.device), name, indices=batch.indices, seed=self.seed)
+                    frames = perturb(batch.images.to(processes.device), name, indices=batch.indices, seed=self.seed)
                     yield name, frames, batch.labels

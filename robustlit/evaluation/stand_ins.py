@@ -8,14 +8,14 @@ from robustlit.evaluation.figures import set_details, set_figures
 from robustlit.evaluation.plan import Plan
 from robustlit.evaluation.report import Report
 from robustlit.evaluation.results import SetResults
-from robustlit.evaluation.suite import NamedSet, Suite
+from robustlit.evaluation.sets import EvaluationSets, NamedSet
 
 
-def in_sample(results: Mapping[str, SetResults], suite: Suite) -> dict[str, SetResults]:
+def in_sample(results: Mapping[str, SetResults], suite: EvaluationSets) -> dict[str, SetResults]:
     return {named.name: _in_sample(results[named.name], named) for named in suite.sets}
 
 
-def with_stand_ins(report: Report, results: Mapping[str, SetResults], suite: Suite, plan: Plan) -> Report:
+def with_stand_ins(report: Report, results: Mapping[str, SetResults], suite: EvaluationSets, plan: Plan) -> Report:
     """A team draws one image of each source, however rare. A lone attacker's figure weighs sources by their shares,
     so it takes stand-ins only where the sample holds no source at all. The risks of each pair always do.
     """
@@ -38,5 +38,5 @@ def with_stand_ins(report: Report, results: Mapping[str, SetResults], suite: Sui
 def _in_sample(results: SetResults, named: NamedSet) -> SetResults:
     if not named.stand_ins:
         return results
-    answers, measures, kept = results.answers, results.measures, named.sample.indices.numpy()
+    answers, measures, kept = results.predictions, results.verdicts, named.sample.indices.numpy()
     return SetResults(answers[np.isin(answers.index, kept)], measures and measures[np.isin(measures.index, kept)])

@@ -3,10 +3,10 @@
 from robustlit.models.building import build_network
 from robustlit.models.card import Card, network_and_card
 from robustlit.models.checks import check_network, returns_probabilities, weights_digest
-from robustlit.models.importing import import_function
 from robustlit.models.layers import Normalize
 from robustlit.models.loaded import LoadedModel
 from robustlit.models.loading import load_model, read_card
+from robustlit.plugins.importing import import_function
 from robustlit.settings.model import NETWORKS
 
 __all__ = [

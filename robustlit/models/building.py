@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from robustlit.errors import InputError
 from robustlit.models.architectures import ARCHITECTURES
-from robustlit.models.importing import blamed_on, code_behind, import_function
 from robustlit.models.layers import Normalize
+from robustlit.plugins.importing import blamed_on, code_behind, import_function
 from robustlit.settings.model import DEFAULT_NETWORK, ModelSettings
 
 PerChannel = Sequence[float] | Tensor

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from robustlit.errors import InputError
-from robustlit.models.importing import blamed_on
 from robustlit.modes import device_of, in_eval_mode, keeping_random_state
+from robustlit.plugins.importing import blamed_on
 
 
 def weights_digest(network: nn.Module) -> str:

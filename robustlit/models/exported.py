@@ -8,8 +8,8 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
 from robustlit.errors import InputError
-from robustlit.models.importing import blamed_on
 from robustlit.models.lifting import arguments_of, as_plain_layers
+from robustlit.plugins.importing import blamed_on
 from robustlit.settings.model import Shape
 
 

@@ -13,13 +13,13 @@ from robustlit.errors import InputError, nearest
 from robustlit.models.building import behind, build_body, normalisation
 from robustlit.models.card import Card, card_of
 from robustlit.models.checks import check_network, check_weights
-from robustlit.models.importing import import_function
 from robustlit.models.layers import Normalize
 from robustlit.models.loaded import LoadedModel
 from robustlit.models.pretrained import LIBRARIES
 from robustlit.models.reading import NeedsTrust, read_model_file
 from robustlit.models.state_dicts import Entry, Weights, find_weights, flatten
 from robustlit.modes import keeping_random_state
+from robustlit.plugins.importing import import_function
 from robustlit.settings.model import DEFAULT_NETWORK, ModelSettings
 
 

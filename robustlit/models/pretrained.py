@@ -16,8 +16,8 @@ from robustlit.errors import InputError, nearest
 from robustlit.models.building import behind, normalisation
 from robustlit.models.card import Card
 from robustlit.models.checks import weights_digest
-from robustlit.models.importing import blamed_on
 from robustlit.models.loaded import LoadedModel
+from robustlit.plugins.importing import blamed_on
 from robustlit.settings.model import Frame, ModelSettings
 
 

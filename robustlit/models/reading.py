@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 from robustlit.errors import InputError
-from robustlit.models.importing import blamed_on, search_last
+from robustlit.plugins.importing import blamed_on, search_last
 
 MAX_MODEL_BYTES = 16 * 2**30
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from robustlit.errors import InputError, nearest
-from robustlit.models.importing import blamed_on
+from robustlit.plugins.importing import blamed_on
 
 MAX_ENTRIES = 200_000
 MAX_DEPTH = 4

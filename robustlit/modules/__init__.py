@@ -2,7 +2,7 @@
 
 from robustlit.modules.adversarial import AdversarialModule
 from robustlit.modules.base import RobustModule
-from robustlit.modules.bounded import BoundedModule
+from robustlit.modules.certified import CertifiedModule
 from robustlit.modules.crown_ibp import CrownIbpModule
 from robustlit.modules.decoys import CrownIbpDecoysModule
 from robustlit.modules.dual import DualModule
@@ -15,7 +15,7 @@ from robustlit.modules.standard import StandardModule
 
 __all__ = [
     "AdversarialModule",
-    "BoundedModule",
+    "CertifiedModule",
     "ConsistencyModule",
     "CrownIbpDecoysModule",
     "CrownIbpModule",

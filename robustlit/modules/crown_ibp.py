@@ -4,14 +4,14 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from robustlit.certify.engine import Bounds
-from robustlit.modules.bounded import BoundedModule, margin_loss, mixed_margins
+from robustlit.modules.certified import CertifiedModule, margin_loss, mixed_margins
 from robustlit.modules.schedules import between
 from robustlit.settings.methods import CrownIbp
 
 MOST_CLASSES_UNFUSED = 20
 
 
-class CrownIbpModule(BoundedModule[CrownIbp]):
+class CrownIbpModule(CertifiedModule[CrownIbp]):
     """kappa * clean loss + (1 - kappa) * loss on (beta * CROWN-IBP + (1 - beta) * IBP) margins.
 
     Both weights move in step with the radius. Loss fusion yields no margins, so under it beta mixes the two losses.

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from robustlit.data.augment import Augmentation
-from robustlit.modules.bounded import margin_loss, mixed_margins
+from robustlit.modules.certified import margin_loss, mixed_margins
 from robustlit.modules.crown_ibp import CrownIbpModule
 from robustlit.settings.methods import CrownIbpDecoys
 

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from robustlit.modules.bounded import BoundedModule, margin_loss
+from robustlit.modules.certified import CertifiedModule, margin_loss
 from robustlit.settings.methods import Dual
 
 
-class DualModule(BoundedModule[Dual]):
+class DualModule(CertifiedModule[Dual]):
     """The bound is exact in every layer, without random projections, so it suits small networks."""
 
     settings = Dual

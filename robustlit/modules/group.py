@@ -11,7 +11,7 @@ from robustlit.attacks import losses, training_pgd
 from robustlit.data.datamodule import FilledBatch, Filling
 from robustlit.data.imageset import Batch
 from robustlit.modules.base import RobustModule
-from robustlit.modules.bounded import BoundedModule, mixed_margins
+from robustlit.modules.certified import CertifiedModule, mixed_margins
 from robustlit.modules.schedules import between
 from robustlit.modules.search import VALIDATION_STEPS, attack_labels
 from robustlit.settings.methods import GroupAdversarial, GroupCertified, GroupMethod
@@ -106,7 +106,7 @@ class GroupAdversarialModule(GroupModule[GroupAdversarial]):
         return ~targets.gather(1, predictions).any(dim=1)
 
 
-class GroupCertifiedModule(GroupModule[GroupCertified], BoundedModule[GroupCertified]):
+class GroupCertifiedModule(GroupModule[GroupCertified], CertifiedModule[GroupCertified]):
     """The penalty bounds the cross-entropy of a source image among its own class and its targets, over the ball.
 
     No other margin is bounded, so no capacity goes into proving what the scenario does not ask.

@@ -6,14 +6,14 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from robustlit.data.imageset import Batch
-from robustlit.modules.bounded import BoundedModule, margin_loss
+from robustlit.modules.certified import CertifiedModule, margin_loss
 from robustlit.modules.search import attack_labels, survives
 from robustlit.settings.methods import MtlIbp, RampedMethod, Sabr
 
 R = TypeVar("R", bound=RampedMethod)
 
 
-class HybridModule(BoundedModule[R]):
+class HybridModule(CertifiedModule[R]):
     """Scores the middle of the bracket, since cheap bounds alone understate these networks."""
 
     measures = ("certified_accuracy", "attacked_accuracy")

@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from robustlit.certify.engine import Bounds
 from robustlit.models import Normalize
-from robustlit.modules.bounded import BoundedModule, margin_loss
+from robustlit.modules.certified import CertifiedModule, margin_loss
 from robustlit.settings.methods import Ibp
 
 Interval = tuple[Tensor, Tensor]
@@ -18,7 +18,7 @@ PROBE = 0.01
 TINY = 1e-12
 
 
-class IbpModule(BoundedModule[Ibp]):
+class IbpModule(CertifiedModule[Ibp]):
     settings = Ibp
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from scipy.optimize import linprog
 
 from robustlit.attacks import Victim, attack, reach
 from robustlit.attacks.baselines import count_passes, every_target, one_search, random_target
-from robustlit.attacks.store import ExampleStore
+from robustlit.attacks.examples import ExampleStore
 from robustlit.errors import InputError
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Threat

@@ -9,7 +9,7 @@ from robustlit.corruptions import FAMILIES, corrupt
 from robustlit.data import as_image_set, from_arrays
 from robustlit.errors import InputError
 from robustlit.evaluation.pooling import NamedBaseline, _mce
-from robustlit.evaluation.suite import Corruption
+from robustlit.evaluation.sets import Corruption
 from robustlit.metrics import Baseline, proportion
 
 NAMES = list(FAMILIES["imagenet_c"])

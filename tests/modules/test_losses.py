@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, kl_div
 
 from robustlit.certify.selection import make_engine
 from robustlit.data.datamodule import FilledBatch
-from robustlit.modules.bounded import initialise_for_ibp
+from robustlit.modules.certified import initialise_for_ibp
 from robustlit.modules.ibp import balance_penalty, tightness_penalty
 from robustlit.threat import Threat
 

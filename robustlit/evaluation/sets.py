@@ -97,7 +97,7 @@ class NamedSet:
 
 
 @dataclass(frozen=True)
-class Suite:
+class EvaluationSets:
     sets: list[NamedSet]
     family: str | None = None
     """The family of the corrupted sets, if there are any."""
@@ -115,7 +115,7 @@ class Suite:
         preprocessing: Preprocessing,
         cap: int | None = None,
         reused: bool = False,
-    ) -> Suite:
+    ) -> EvaluationSets:
         """``cap`` limits every set, beyond ``source.limit``. ``reused`` keeps generated sets for further models."""
         settings, corruptions = plan.settings, plan.settings.corruptions
         sampled = corruptions.source != "none" and (plan.sigma or (plan.measures and corruptions.measure))

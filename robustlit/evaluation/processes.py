@@ -12,13 +12,13 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class World:
+class Processes:
     device: torch.device
     rank: int = 0
     size: int = 1
 
     @classmethod
-    def of_running_job(cls, device: torch.device) -> "World":
+    def of_running_job(cls, device: torch.device) -> "Processes":
         """All the processes that Lightning has started."""
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return cls(device, torch.distributed.get_rank(), torch.distributed.get_world_size())

@@ -44,7 +44,7 @@ def initialise_for_ibp(network: nn.Module, generator: torch.Generator) -> None:
             layer.weight.copy_(deviation * torch.randn(layer.weight.shape, generator=generator))
 
 
-class BoundedModule(RobustModule[R]):
+class CertifiedModule(RobustModule[R]):
     """In training, batch norm is bounded at the statistics of the clean batch; in validation, at running ones."""
 
     measures: ClassVar[tuple[str, ...]] = ("certified_accuracy",)

@@ -10,7 +10,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 from robustlit.evaluation.report import Picture
-from robustlit.evaluation.results import Answers, Measures
+from robustlit.evaluation.results import Predictions, Verdicts
 from robustlit.files import Manifest, replacing
 
 PROGRESS_FOLDER = ".progress"
@@ -20,12 +20,12 @@ class Piece(NamedTuple):
     """The results of some rows, in one or more sets."""
 
     sets: list[str]
-    results: Answers
+    results: Predictions
     """Set after set, equally many rows of each."""
     pictures: list[Picture]
 
 
-class Store:
+class Journal:
     """A piece is found again only under the same ``identity`` (weights and settings) and ``key`` (data and rows)."""
 
     def __init__(self, folder: Path, identity: str) -> None:
@@ -38,7 +38,7 @@ class Store:
         except (OSError, ValueError, EOFError, BadZipFile):
             return None
         sets, pictures = json.loads(columns.pop("about").tobytes())
-        kind = Measures if "certified" in columns else Answers
+        kind = Verdicts if "certified" in columns else Predictions
         return Piece(sets, kind(**columns), [Picture(**picture) for picture in pictures])
 
     def save(self, key: Sequence[object], piece: Piece) -> None:

@@ -12,9 +12,14 @@ from types import ModuleType
 from typing import Any
 
 from robustlit.errors import InputError, nearest
-from robustlit.models.user_code import UserCode
+from robustlit.plugins.user_code import UserCode
 
 _imported: dict[str, UserCode] = {}
+
+
+def is_reference(name: object) -> bool:
+    """Whether a name is a user's code rather than something built in."""
+    return isinstance(name, str) and ":" in name
 
 
 def import_function(reference: str) -> Callable[..., Any]:
