@@ -177,5 +177,5 @@ def _check(batch: Batch, wins: Tensor, threat: Threat) -> None:
         raise InputError(f"images must be floats of shape (N, C, H, W), not {images.dtype} {tuple(images.shape)}")
     if wins.dtype != torch.bool or wins.ndim != 2 or len(wins) != len(images):
         raise InputError(f"wins must be bool of shape ({len(images)}, classes), not {wins.dtype} {tuple(wins.shape)}")
-    if len(images) and not threat.contains(images, around=images).all():
+    if not threat.admits(images):
         raise InputError("images must be finite and lie in [0, 1]; normalisation belongs inside the network")

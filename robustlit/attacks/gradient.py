@@ -5,19 +5,19 @@ import math
 import torch
 from torch import Tensor
 
-from robustlit.attacks.ball import per_image, unit
 from robustlit.attacks.pursuit import Pursuit
+from robustlit.threat.vectors import per_row, unit
 
 _BLURRED_SHARE = 0.6
 _HARDENING = 10
 
 
 def fgsm(pursuit: Pursuit, steps: int = 1) -> None:
-    """One step from the image to the surface of the ball (Goodfellow et al., 2015), whatever ``steps`` is."""
+    """One step from the image to the edge of the region (Goodfellow et al., 2015), whatever ``steps`` is."""
     if len(pursuit):
-        ball = pursuit.ball
-        direction = ball.downhill(pursuit.read(ball.centres, 0).gradient, ball.centres)
-        pursuit.finish(ball.project(ball.centres + ball.threat.eps * direction))
+        region = pursuit.region
+        direction = region.downhill(pursuit.read(region.origin, 0).gradient, region.origin)
+        pursuit.finish(region.project(region.origin + region.threat.eps * direction))
 
 
 def pgd(pursuit: Pursuit, steps: int, *, start: Tensor | None = None, blur: float = 0.0, softest: float = 0.0) -> None:
@@ -30,11 +30,11 @@ def pgd(pursuit: Pursuit, steps: int, *, start: Tensor | None = None, blur: floa
     """
     if not len(pursuit):
         return
-    threat = pursuit.ball.threat
-    longest = threat.eps * (1 if threat.norm == "linf" and steps > 2 else 2)
+    threat = pursuit.region.threat
+    longest = threat.eps * (1 if pursuit.region.fills_box and steps > 2 else 2)
     longest = longest if start is None else threat.eps / 4
     momentum = 0.8 if pursuit.oracle.noisy else 0.5
-    points = pursuit.random_start() if start is None else pursuit.ball.project(start)
+    points = pursuit.random_start() if start is None else pursuit.region.project(start)
     velocity = torch.zeros_like(points)
     for step in range(steps):
         spread = blur * max(0.0, 1 - step / (_BLURRED_SHARE * steps))
@@ -47,7 +47,7 @@ def pgd(pursuit: Pursuit, steps: int, *, start: Tensor | None = None, blur: floa
             if not len(pursuit):
                 return
         size = longest * (1 + math.cos(math.pi * step / steps)) / 2
-        points = pursuit.ball.project(points.add(pursuit.ball.downhill(velocity, points), alpha=size))
+        points = pursuit.region.project(points.add(pursuit.region.downhill(velocity, points), alpha=size))
     pursuit.finish(points)
 
 
@@ -57,9 +57,7 @@ def blurred(pursuit: Pursuit, steps: int) -> None:
     The noise reaches slopes that no point near the iterate has: it crosses the flat ground that robust training leaves
     around an image, and steps over small pits.
     """
-    threat, pixels = pursuit.ball.threat, pursuit.ball.centres.shape[1:].numel()
-    # An L2 ball lets a few pixels move much further than an even share of the radius would.
-    pgd(pursuit, steps, blur=threat.eps * (2 / 3 if threat.norm == "linf" else 4 / math.sqrt(pixels)))
+    pgd(pursuit, steps, blur=pursuit.region.blur)
 
 
 def softened(pursuit: Pursuit, steps: int) -> None:
@@ -84,12 +82,12 @@ def apgd(pursuit: Pursuit, steps: int) -> None:
     points = previous = best_points = pursuit.random_start()
     best_direction = torch.zeros_like(points)
     last_loss = best_loss = checked_loss = torch.full((len(points),), math.inf, device=points.device)
-    size = torch.full_like(best_loss, 2 * pursuit.ball.threat.eps)
+    size = torch.full_like(best_loss, 2 * pursuit.region.threat.eps)
     descents = torch.zeros_like(best_loss)
     halved = torch.ones_like(best_loss, dtype=torch.bool)
     for step in range(steps):
         reading = pursuit.read(points, step)
-        direction = pursuit.ball.downhill(reading.gradient, points)
+        direction = pursuit.region.downhill(reading.gradient, points)
         better = (reading.loss < best_loss).nonzero()[:, 0]
         best_points = best_points.index_copy(0, better, points[better])
         best_direction[better] = direction[better]
@@ -108,12 +106,12 @@ def apgd(pursuit: Pursuit, steps: int) -> None:
         if step in periods:
             halved = (descents <= 0.75 * periods[step]) | (~halved & (best_loss >= checked_loss))
             size = torch.where(halved, size / 2, size)
-            points = torch.where(per_image(halved), best_points, points)
-            direction = torch.where(per_image(halved), best_direction, direction)
+            points = torch.where(per_row(halved, points), best_points, points)
+            direction = torch.where(per_row(halved, points), best_direction, direction)
             checked_loss, descents = best_loss, torch.zeros_like(descents)
-        ahead = pursuit.ball.project(points.addcmul(per_image(size), direction))
+        ahead = pursuit.region.project(points.addcmul(per_row(size, points), direction))
         if step > 0:  # points + 0.75 (ahead - points) + 0.25 (points - previous)
-            ahead = pursuit.ball.project(ahead.lerp_(points, 0.25).add_(points - previous, alpha=0.25))
+            ahead = pursuit.region.project(ahead.lerp_(points, 0.25).add_(points - previous, alpha=0.25))
         previous, points = points, ahead
     pursuit.finish(points)
 

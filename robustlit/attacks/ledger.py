@@ -42,6 +42,7 @@ class Ledger:
         self.batch = batch
         self.wins = wins
         self.threat = threat
+        self.region = threat.around(batch.images)
         self.every_pair = every_pair
         self.open = wins.clone()
         self.examples = ExampleStore(batch.images)
@@ -83,9 +84,9 @@ class Ledger:
         images = self.batch.images[rows]
         self._note(rows, self.oracle.scores(images, self.batch.indices[rows], ("image",)))
         self.first_gap = self.gap.clone()
-        self.submit(rows, images, "image")
+        self.submit(rows, self.region.origin[rows], "image")
 
-    def observe(self, rows: Tensor, points: Tensor, scores: Tensor, by: str, purpose: Purpose) -> bool:
+    def observe(self, rows: Tensor, parameters: Tensor, scores: Tensor, by: str, purpose: Purpose) -> bool:
         """Take note of iterates and try those that look like wins. Returns whether there were any."""
         self._note(rows, scores)
         top = scores.max(dim=1)
@@ -94,16 +95,19 @@ class Ledger:
             hopeful &= top.values.exp() >= _PROMISING_SHARE
         if not hopeful.any():
             return False
-        self.submit(rows[hopeful], points[hopeful], by, purpose)
+        self.submit(rows[hopeful], parameters[hopeful], by, purpose)
         return True
 
-    def submit(self, rows: Tensor, points: Tensor, by: str, purpose: Purpose = ()) -> None:
-        """Count the points in the ball that the deployed classifier, asked afresh, gives a wanted class."""
-        valid = self.threat.contains(points, around=self.batch.images[rows]) & self.open[rows].any(dim=1)
-        rows, points = rows[valid], points[valid]
-        if len(rows) and self.oracle.noisy:
+    def submit(self, rows: Tensor, parameters: Tensor, by: str, purpose: Purpose = ()) -> None:
+        """Count the points of the region whose image the deployed classifier, asked afresh, gives a wanted class."""
+        valid = self.region[rows].contains(parameters) & self.open[rows].any(dim=1)
+        if not valid.any():
+            return
+        rows = rows[valid]
+        points = self.region[rows].render(parameters[valid])
+        if self.oracle.noisy:
             self._screen(rows, points, by, purpose)
-        elif len(rows):
+        else:
             self._judge(rows, points, by)
 
     def close(self) -> None:

@@ -18,7 +18,7 @@ from robustlit.attacks.victim import Victim
 from robustlit.data.imageset import Batch
 from robustlit.modes import in_eval_mode
 from robustlit.settings.attack import AttackSettings
-from robustlit.threat import Threat
+from robustlit.threat import Linf, Threat
 
 _STEPS = 20
 _QUERIES = 100
@@ -107,7 +107,7 @@ def _symptoms(victim: Victim, batch: Batch, threat: Threat, settings: AttackSett
         by_aids = broken(_aided, standing)
         # One search can be unlucky: it is a sign only if the gradients keep failing.
         missed = ~broken(_persist, by_one_step | by_queries | by_aids)
-        whole_range = Threat(norm="linf", eps=0.5).at(1.0)
+        whole_range = Linf(eps=0.5).at(1.0)
         unbroken = ~broken(_persist, standing, whole_range) & standing
     return _Symptoms(scores, flat, invalid, by_queries, by_one_step, by_aids, missed, unbroken)
 
@@ -115,7 +115,7 @@ def _symptoms(victim: Victim, batch: Batch, threat: Threat, settings: AttackSett
 def _useless_gradients(ledger: Ledger) -> tuple[Tensor, Tensor]:
     """Two (N,) bool: zero both at the image and at a random point of its ball; NaN at either."""
     pursuit = Pursuit(ledger, ledger.open, losses.cross_entropy, "gradients")
-    points = (pursuit.ball.centres, pursuit.random_start())
+    points = (pursuit.region.origin, pursuit.random_start())
     gradients = torch.cat([pursuit.read(point, 0).gradient.flatten(1) for point in points], dim=1)
     return (gradients == 0).all(dim=1), gradients.isnan().any(dim=1)
 

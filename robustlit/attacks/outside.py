@@ -7,7 +7,6 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from robustlit.attacks.ball import per_image
 from robustlit.attacks.borrowing import frozen
 from robustlit.attacks.differentiation import despite_determinism
 from robustlit.attacks.ledger import Ledger
@@ -16,7 +15,8 @@ from robustlit.errors import InputError
 from robustlit.modes import seeded_globally
 from robustlit.seeding import derive_seed
 from robustlit.settings.attack import AttackSettings
-from robustlit.threat import Threat
+from robustlit.threat import Ball, Threat
+from robustlit.threat.vectors import per_row
 
 CustomAttack = Callable[[nn.Module, Tensor, Tensor, Tensor, Threat], Tensor]
 """``(network, images, labels, wins, threat) -> examples``, one for each image; ``wins`` is (N, K) bool."""
@@ -71,7 +71,8 @@ def run_autoattack(ledger: Ledger, settings: AttackSettings) -> None:
     """AutoAttack has no goal but a mistake, so every other goal gets ``strong``."""
     if ledger.oracle.victim.sigma:
         raise InputError("attack.suite=autoattack cannot attack a smoothed classifier; use attack.suite=strong")
-    if not ledger.threat.clip:
+    ball = Ball.needed(ledger.threat, by="attack.suite=autoattack")
+    if not ball.clip:
         raise InputError("attack.suite=autoattack always clips to [0, 1]; with threat.clip=false use strong")
     if not ledger.oracle.aids.differentiable:
         raise InputError("attack.suite=autoattack needs gradients, and this network has none; use attack.suite=strong")
@@ -85,7 +86,7 @@ def run_autoattack(ledger: Ledger, settings: AttackSettings) -> None:
     def official(network: nn.Module, images: Tensor, labels: Tensor, wins: Tensor, threat: Threat) -> Tensor:
         adversary = AutoAttack(
             network,
-            norm="Linf" if threat.norm == "linf" else "L2",
+            norm=ball.symbol,
             eps=threat.eps,
             version=version,
             seed=ledger.oracle.seed % 2**32,
@@ -107,7 +108,8 @@ def _call(ledger: Ledger, function: CustomAttack, wins: Tensor, name: str) -> Te
     rows = wins.any(dim=1).nonzero()[:, 0]
     if not len(rows):
         return wins
-    network, threat, images = ledger.oracle.network, ledger.threat, ledger.batch.images[rows]
+    network, images = ledger.oracle.network, ledger.batch.images[rows]
+    threat = Ball.needed(ledger.threat, by=f"attack {name}")
 
     def propose() -> Tensor:
         seed = derive_seed(ledger.oracle.seed, name)
@@ -127,7 +129,7 @@ def _call(ledger: Ledger, function: CustomAttack, wins: Tensor, name: str) -> Te
             "attack %s: %d of %d examples are outside the threat model (%s) and do not count",
             *(name, int((~legal).sum()), len(rows), threat),
         )
-    examples = torch.where(per_image(threat.contains(examples, around=images)), examples, moved)
+    examples = torch.where(per_row(threat.contains(examples, around=images), images), examples, moved)
     ledger.offered[name][rows] += 1
     ledger.thrown_out[name][rows[~legal]] += 1
     ledger.submit(rows[legal], examples[legal], name)

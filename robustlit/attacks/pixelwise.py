@@ -9,13 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from robustlit.attacks.ball import Ball, unit
 from robustlit.attacks.ledger import Ledger
 from robustlit.attacks.pursuit import Pursuit
 from robustlit.attacks.stem import Stem
+from robustlit.threat import Region
+from robustlit.threat.vectors import unit
 
-_LEVELS = {"linf": 4, "l2": 12}
-"""On each side of a pixel. In L2 it matters how far a pixel moves, and not only what it comes to."""
+_LEVELS, _SHARED_LEVELS = 4, 12
+"""On each side of a pixel. Where pixels share a budget it matters how far one moves, and not only where to."""
 _BISECTIONS = 7
 _PRICE_BISECTIONS = 12
 _MOMENTUM = 0.7
@@ -32,12 +33,12 @@ class Levels(NamedTuple):
 
     @classmethod
     def of(cls, stem: Stem, ledger: Ledger, rows: Tensor) -> "Levels":
-        ball = Ball.around(ledger.batch.images[rows], ledger.threat)
-        count, centres = _LEVELS[ball.threat.norm], ball.centres
+        region = ledger.region[rows]
+        count, centres = _LEVELS if region.fills_box else _SHARED_LEVELS, region.origin
         values, outputs = [centres], [stem(centres)]
-        for end in (ball.lower, ball.upper):
+        for end in (region.lower, region.upper):
             for level in range(1, count + 1):
-                if ball.threat.norm == "linf":
+                if region.fills_box:
                     value = centres.lerp(end, level / count)
                 else:  # most pixels can move only a little
                     value = _pulled_back(stem, centres.lerp(end, (level / count) ** 2), towards=centres)
@@ -53,7 +54,7 @@ def pixelwise(pursuit: Pursuit, steps: int, *, levels: Levels) -> None:
         return
     places = torch.searchsorted(levels.rows, pursuit.rows)
     values, changes = levels.values[places], levels.changes[places]
-    points = pursuit.ball.centres
+    points = pursuit.region.origin
     velocity = torch.zeros_like(points)
     for step in range(steps):
         reading = pursuit.read(points, step, behind_stem=True)
@@ -62,7 +63,7 @@ def pixelwise(pursuit: Pursuit, steps: int, *, levels: Levels) -> None:
             velocity, values, changes = pursuit.keep(going, velocity, values, changes)
             if not len(pursuit):
                 return
-        points = _best_levels(pursuit.ball, values, velocity[..., None] * changes)
+        points = _best_levels(pursuit.region, values, velocity[..., None] * changes)
     pursuit.finish(points)
 
 
@@ -76,12 +77,12 @@ def _pulled_back(stem: Stem, values: Tensor, *, towards: Tensor) -> Tensor:
     return values
 
 
-def _best_levels(ball: Ball, values: Tensor, losses: Tensor) -> Tensor:
+def _best_levels(region: Region, values: Tensor, losses: Tensor) -> Tensor:
     """In L2 this is a knapsack, solved by finding the lowest price on squared distance at which the choice fits."""
-    if ball.threat.norm == "linf":
+    if region.fills_box:
         return values.gather(-1, losses.argmin(dim=-1, keepdim=True))[..., 0]
-    costs = (values - ball.centres[..., None]).square_().flatten(1, 3)
-    losses, budget = losses.flatten(1, 3), ball.threat.eps**2
+    costs = (values - region.origin[..., None]).square_().flatten(1, 3)
+    losses, budget = losses.flatten(1, 3), region.threat.eps**2
     high = (-losses.amin(dim=2).sum(dim=1) / budget).clamp_min(1e-30).log().view(-1, 1, 1)  # all gains cannot pay more
     low, chosen = high - 8, torch.zeros_like(costs[..., :1], dtype=torch.long)
     for _ in range(_PRICE_BISECTIONS):
@@ -89,4 +90,4 @@ def _best_levels(ball: Ball, values: Tensor, losses: Tensor) -> Tensor:
         choice = losses.addcmul(middle.exp(), costs).min(dim=2, keepdim=True).indices
         fits = costs.gather(2, choice).sum(dim=1, keepdim=True) <= budget
         low, high, chosen = low.where(fits, middle), middle.where(fits, high), choice.where(fits, chosen)
-    return ball.project(values.flatten(1, 3).gather(2, chosen).view_as(ball.centres))
+    return region.project(values.flatten(1, 3).gather(2, chosen).view_as(region.origin))

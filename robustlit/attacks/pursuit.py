@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from robustlit.attacks.ball import Ball
+from robustlit.attacks.differentiation import NoGradient, gradient_of
 from robustlit.attacks.ledger import Ledger
 from robustlit.attacks.losses import Loss
 from robustlit.attacks.oracle import Reading
@@ -13,7 +13,8 @@ from robustlit.seeding import Draws, generator_for
 class Pursuit:
     """The images that have an open pair among ``targets``, (N, K) bool, and a loss that leads there.
 
-    ``name`` is credited with the wins; with ``attempt`` it also seeds the start and the noise.
+    Points are the threat's parameters; only the oracle sees images. ``name`` is credited with the wins; with
+    ``attempt`` it also seeds the start and the noise.
     """
 
     def __init__(
@@ -34,37 +35,46 @@ class Pursuit:
         self.targets = (targets & ledger.open)[self.rows]
         self.rivals = ledger.rivals(self.rows, self.targets)
         self.indices = ledger.batch.indices[self.rows]
-        self.ball = Ball.around(ledger.batch.images[self.rows], ledger.threat)
+        self.region = ledger.region[self.rows]
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def random_start(self) -> Tensor:
         draws = Draws.of(self.indices, self.oracle.seed, "attack start", *self.purpose, device=self.rows.device)
-        return self.ball.random_points(draws)
+        return self.region.random_points(draws)
 
     def jittered(self, points: Tensor, spread: float, step: int) -> Tensor:
         """With normal noise, which the batch shares, so that it is cheap and yet no image depends on another."""
         generator = generator_for(self.oracle.seed, "attack blur", *self.purpose, step, device=points.device)
-        moved = points + torch.empty_like(points[0]).normal_(0, spread, generator=generator)
-        return moved.clamp_(0, 1) if self.ball.threat.clip else moved
+        return self.region.jittered(points, torch.empty_like(points[0]).normal_(0, spread, generator=generator))
 
     def read(self, points: Tensor, step: int, *, softness: float = 0.0, behind_stem: bool = False) -> Reading:
-        return self.oracle.read(
-            points,
+        """The gradient is that of the parameters: zero where the network or the threat has none."""
+        images = self.region.render(points)
+        reading = self.oracle.read(
+            images,
             self.indices,
             (*self.purpose, step),
             lambda scores, part: self.loss(scores, self.targets[part], self.rivals[part]),
             softness=softness,
             behind_stem=behind_stem,
         )
+        if images is points:
+            return reading
+        slopes = reading.gradient
+        try:
+            gradient = gradient_of(lambda leaf: (self.region.render(leaf) * slopes).flatten(1).sum(dim=1), points)
+        except NoGradient:
+            gradient = torch.zeros_like(points)
+        return reading._replace(gradient=gradient)
 
     def scores(self, points: Tensor) -> Tensor:
         """Without gradients. Under noise every call meets the same draws, so that two points can be compared."""
-        return self.oracle.scores(points, self.indices, self.purpose)
+        return self.oracle.scores(self.region.render(points), self.indices, self.purpose)
 
     def report(self, points: Tensor, scores: Tensor, step: int, *, inside: Tensor | None = None) -> Tensor | None:
-        """Show the ledger the iterates, or those ``inside`` the ball. Returns the rows that go on; None if all do."""
+        """Show the ledger the iterates, or those ``inside`` the region. Returns the rows that go on; None if all do."""
         shown = slice(None) if inside is None else inside
         if not self.ledger.observe(self.rows[shown], points[shown], scores[shown], self.name, (*self.purpose, step)):
             return None
@@ -87,7 +97,7 @@ class Pursuit:
         """Drop the other rows, here and from a search's own ``state``."""
         kept = going.nonzero()[:, 0]
         self.rows, self.targets, self.rivals = self.rows[kept], self.targets[kept], self.rivals[kept]
-        self.indices, self.ball = self.indices[kept], self.ball[kept]
+        self.indices, self.region = self.indices[kept], self.region[kept]
         return [tensor[kept] for tensor in state]
 
     def finish(self, points: Tensor) -> None:

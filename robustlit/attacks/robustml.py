@@ -19,7 +19,7 @@ from robustlit.errors import InputError, nearest
 from robustlit.modes import device_of
 from robustlit.settings.attack import AttackSettings
 from robustlit.settings.model import ModelSettings
-from robustlit.threat import Threat
+from robustlit.threat import Ball, Threat
 
 try:
     import robustml
@@ -63,7 +63,7 @@ class RobustmlModel(robustml.model.Model):
         self.network, self.threat = network, threat
         self.victim = Victim(network, sigma)
         self._dataset = _DATASETS[dataset]() if isinstance(dataset, str) else dataset
-        ball = robustml.threat_model.Linf if threat.norm == "linf" else robustml.threat_model.L2
+        ball = getattr(robustml.threat_model, Ball.needed(threat, by="robustml").symbol)
         self._threat_model = ball(threat.eps, targeted=targeted)
 
     @classmethod

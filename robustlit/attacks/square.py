@@ -8,9 +8,10 @@ from random import Random
 import torch
 from torch import Tensor
 
-from robustlit.attacks.ball import Ball, lengths, per_image, unit
 from robustlit.attacks.pursuit import Pursuit
 from robustlit.seeding import derive_seed
+from robustlit.threat import Region
+from robustlit.threat.vectors import lengths, per_row, unit
 
 _FIRST_AREA = 0.8
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
@@ -28,8 +29,8 @@ def square(pursuit: Pursuit, queries: int, *, bar: Tensor | None = None) -> None
     if not len(pursuit) or not queries:
         return
     random = Random(derive_seed(pursuit.oracle.seed, *pursuit.purpose))
-    begin, propose = (_stripes, _linf_move) if pursuit.ball.threat.norm == "linf" else (_tiles, _l2_move)
-    best = begin(pursuit.ball, random)
+    begin, propose = (_stripes, _linf_move) if pursuit.region.fills_box else (_tiles, _l2_move)
+    best = begin(pursuit.region, random)
     best_loss = torch.full((len(best),), math.inf, device=best.device)
     earlier_loss = best_loss.clone()
     doublings_left = {queries >> left: left for left in range(1, 5) if queries >> left >= _FEWEST_FOR_A_TREND}
@@ -38,7 +39,7 @@ def square(pursuit: Pursuit, queries: int, *, bar: Tensor | None = None) -> None
         # A short budget runs through the usual schedule faster.
         area = _FIRST_AREA / 2 ** bisect_left(_HALVINGS, query * max(1, _USUAL_QUERIES / queries))
         side = min(max(round(math.sqrt(area * height * width)), 1), height, width)
-        points = propose(pursuit.ball, best, side, random) if query else best
+        points = propose(pursuit.region, best, side, random) if query else best
         scores = pursuit.scores(points)
         loss = pursuit.loss(scores, pursuit.targets, pursuit.rivals)
         going = pursuit.report(points, scores, query)
@@ -67,38 +68,38 @@ def _window(random: Random, like: Tensor, side: int) -> tuple[slice, ...]:
     return slice(None), slice(None), slice(top, top + side), slice(left, left + side)
 
 
-def _stripes(ball: Ball, random: Random) -> Tensor:
-    return torch.where(_signs(random, ball.centres, ball.centres.shape[3]) > 0, ball.upper, ball.lower)
+def _stripes(region: Region, random: Random) -> Tensor:
+    return torch.where(_signs(random, region.origin, region.origin.shape[3]) > 0, region.upper, region.lower)
 
 
-def _linf_move(ball: Ball, best: Tensor, side: int, random: Random) -> Tensor:
+def _linf_move(region: Region, best: Tensor, side: int, random: Random) -> Tensor:
     window, up = _window(random, best, side), _signs(random, best) > 0
-    lower, upper = ball.lower[window], ball.upper[window]
+    lower, upper = region.lower[window], region.upper[window]
     unchanged = (torch.where(up, upper, lower) == best[window]).flatten(1).all(dim=1)
     points = best.clone()
-    points[window] = torch.where(up ^ per_image(unchanged), upper, lower)  # no query is spent on the same point
+    points[window] = torch.where(up ^ per_row(unchanged, best), upper, lower)  # no query is spent on the same point
     return points
 
 
-def _tiles(ball: Ball, random: Random) -> Tensor:
-    offsets = torch.zeros_like(ball.centres[:1])
+def _tiles(region: Region, random: Random) -> Tensor:
+    offsets = torch.zeros_like(region.origin[:1])
     height, width = offsets.shape[2:]
     side = max(min(height, width) // 5, 1)
     for top in range(height % side // 2, height - side + 1, side):
         for left in range(width % side // 2, width - side + 1, side):
             offsets[..., top : top + side, left : left + side] = _pattern(random, offsets, side)
-    return ball.project(ball.centres + ball.threat.eps * unit(offsets))
+    return region.project(region.origin + region.threat.eps * unit(offsets))
 
 
-def _l2_move(ball: Ball, best: Tensor, side: int, random: Random) -> Tensor:
+def _l2_move(region: Region, best: Tensor, side: int, random: Random) -> Tensor:
     """Empty one window, and spend its length and any that is unused on a new pattern in another."""
     side = min(max(side, 3) | 1, *best.shape[2:])
     filled, emptied = _window(random, best, side), _window(random, best, side)
-    offsets = best - ball.centres
+    offsets = best - region.origin
     pattern = unit(unit(offsets[filled]) + unit(_pattern(random, best, side)))
     offsets[filled] = offsets[emptied] = 0
-    offsets[filled] = pattern * (ball.threat.eps**2 - lengths(offsets).square()).clamp_min(0).sqrt()
-    return ball.threat.at(ball.threat.eps * (1 - 1e-5)).project(ball.centres + offsets, around=ball.centres)
+    offsets[filled] = pattern * (region.threat.eps**2 - lengths(offsets).square()).clamp_min(0).sqrt()
+    return region.threat.at(region.threat.eps * (1 - 1e-5)).project(region.origin + offsets, around=region.origin)
 
 
 def _pattern(random: Random, like: Tensor, side: int) -> Tensor:

@@ -18,6 +18,7 @@ from robustlit.attacks.pixelwise import Levels, pixelwise
 from robustlit.attacks.pursuit import Pursuit
 from robustlit.attacks.square import square
 from robustlit.settings.attack import AttackSettings
+from robustlit.threat import Ball
 
 Search = Callable[[Pursuit, int], None]
 
@@ -127,7 +128,7 @@ def _sweep(
     scout = partial(descend, ledger, scouting, steps=steps if noisy else math.ceil(steps / 3), attempt=attempt)
     press = partial(descend, ledger, pressing, steps=steps, attempt=(*attempt, "press"))
     # A model trained for L-infinity can look several times as robust to plain L2 PGD as it is, and show no near miss.
-    enough = 0 if ledger.threat.norm == "l2" and not noisy else _HALFWAY
+    enough = 0 if not ledger.region.fills_box and not noisy else _HALFWAY
     if ledger.every_pair:
         for targets in one_by_one(ledger, rows):
             scout(losses.md, targets)
@@ -162,7 +163,8 @@ def _towards_any(ledger: Ledger, go: Callable[[losses.Loss, Tensor], None], rows
 
 def _through_stem(ledger: Ledger, steps: int) -> None:
     """Where the first layers treat each pixel alone, and bend it or pass no gradient."""
-    if ledger.oracle.noisy or not ledger.open.any() or (stem := ledger.oracle.aids.stem) is None:
+    applies = isinstance(ledger.threat, Ball) and not ledger.oracle.noisy and ledger.open.any()
+    if not applies or (stem := ledger.oracle.aids.stem) is None:
         return
     wanted = (ledger.open.any(dim=1) & (ledger.blind | stem.bends)).nonzero()[:, 0]
     at_once = max(1, _STEM_VALUES // ledger.batch.images[0].numel())
@@ -261,14 +263,15 @@ def _any(pairs: Tensor) -> Tensor:
 
 def _fab(ledger: Ledger, chosen: Tensor, steps: int) -> None:
     """FAB, refined by PGD, for the nearest target; where it beats the earlier searches, for every one."""
-    if ledger.oracle.noisy:  # it has no way to average
+    threat = ledger.threat
+    if ledger.oracle.noisy or not isinstance(threat, Ball):  # it has no way to average, and it needs a distance
         return
 
     def walk(targets: Tensor, retreat: float) -> None:
         pursuit = Pursuit(ledger, targets, losses.margin, "fab")
-        nearest = fab(pursuit, steps, retreat=retreat)
-        distance = ledger.threat.distance(nearest, around=pursuit.ball.centres)
-        (start,) = pursuit.keep((distance > 0) & (distance <= _FAB_NEAR * ledger.threat.eps), nearest)
+        nearest = fab(pursuit, threat, steps, retreat=retreat)
+        distance = threat.distance(nearest, around=pursuit.region.origin)
+        (start,) = pursuit.keep((distance > 0) & (distance <= _FAB_NEAR * threat.eps), nearest)
         pgd(pursuit, min(steps, PGD_STEPS), start=start)
 
     before, misled = ledger.progress().amax(dim=1, keepdim=True), torch.zeros_like(ledger.open[:, :1])

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from robustlit.attacks.ball import Ball
 from robustlit.attacks.losses import md
 from robustlit.attacks.oracle import Oracle
 from robustlit.attacks.victim import Victim
@@ -142,7 +141,7 @@ def _md_losses(victim: Victim, batch: Batch, targets: Tensor, threat: Threat, *,
 
 
 def _after_one_step(oracle: Oracle, batch: Batch, goal: Tensor, threat: Threat) -> Tensor:
-    ball = Ball.around(batch.images, threat)
+    region = threat.around(batch.images)
     reading = oracle.read(batch.images, batch.indices, ("team",), lambda scores, part: md(scores, goal[part]))
-    points = ball.project(batch.images + threat.eps * ball.downhill(reading.gradient, batch.images))
+    points = region.project(batch.images + threat.eps * region.downhill(reading.gradient, batch.images))
     return oracle.scores(points, batch.indices, ("team",))

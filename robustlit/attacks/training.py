@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from robustlit.attacks.ball import Ball
 from robustlit.errors import InputError
 from robustlit.modes import in_eval_mode
 from robustlit.threat import Threat
@@ -20,7 +19,7 @@ def training_pgd(
     steps: int,
     start: Tensor | None = None,
 ) -> Tensor:
-    """Points of the ball that minimise ``loss_fn(logits)``, which is (N,) or a scalar (Madry et al., 2018).
+    """Images of the region that minimise ``loss_fn(logits)``, which is (N,) or a scalar (Madry et al., 2018).
 
     Without ``start`` the search begins at random, from torch's global generator. Steps are 2.5 eps / ``steps`` long,
     and at most 1.25 eps (Wong et al., 2020). The network is attacked in eval mode; its mode, batch-norm statistics and
@@ -32,11 +31,11 @@ def training_pgd(
         return images.detach()
     size = threat.eps * min(2.5 / steps, 1.25)
     with in_eval_mode(network):
-        ball = Ball.around(images.detach(), threat)
-        points = ball.random_points() if start is None else ball.project(start.detach())
+        region = threat.around(images.detach())
+        points = region.random_points() if start is None else region.project(start.detach())
         for _ in range(steps):
             with torch.enable_grad():
                 leaf = points.detach().requires_grad_()
-                (gradient,) = torch.autograd.grad(loss_fn(network(leaf.clone())).sum(), leaf)
-            points = ball.project(points.add(ball.downhill(gradient, points), alpha=size))
-    return points
+                (gradient,) = torch.autograd.grad(loss_fn(network(region.render(leaf).clone())).sum(), leaf)
+            points = region.project(points.add(region.downhill(gradient, points), alpha=size))
+    return region.render(points)

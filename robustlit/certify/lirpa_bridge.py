@@ -130,8 +130,8 @@ def perturbed(centres: Tensor, threat: Threat) -> Any:
     layer normalises. So intervals always start from a box around the ball, and only backward bounds see the ball.
     """
     lirpa = library()
-    lower, upper = threat.box(centres) if threat.norm == "linf" else (centres - threat.eps, centres + threat.eps)
+    lower, upper = (centres - threat.sphere, centres + threat.sphere) if threat.sphere else threat.box(centres)
     box = lirpa.PerturbationLpNorm(norm=np.inf, eps=threat.eps, x_L=lower, x_U=upper)
-    if threat.norm == "l2":
-        box.concretize = lirpa.PerturbationLpNorm(norm=2, eps=threat.eps).concretize
+    if threat.sphere:
+        box.concretize = lirpa.PerturbationLpNorm(norm=2, eps=threat.sphere).concretize
     return lirpa.BoundedTensor(centres, box)

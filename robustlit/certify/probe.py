@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from robustlit.certify.engine import Pairs
 from robustlit.threat import Threat
@@ -51,14 +51,14 @@ class Probe:
 
     @torch.enable_grad()
     def _descend(self, images: Tensor, winners: Tensor, aims: Tensor) -> Tensor:
-        points, seen = images.clone().requires_grad_(), []
-        logits = self.network(points)
+        region = self.threat.around(images)
+        points, seen = region.origin.clone().requires_grad_(), []
+        logits = self.network(region.render(points))
         for step in _STEPS:
             lift = logits.masked_fill(~aims, -torch.inf).amax(dim=1).sum() - logits.gather(1, winners[:, None]).sum()
-            slope = torch.autograd.grad(lift, points)[0].nan_to_num()
-            unit = nn.functional.normalize(slope.flatten(1)).view_as(slope)
-            move = step * self.threat.eps * (slope.sign() if self.threat.norm == "linf" else unit)
-            points = self.threat.project(points.detach() + move, around=images).requires_grad_()
-            logits = self.network(points)
+            slope = torch.autograd.grad(-lift, points, allow_unused=True)[0] if lift.requires_grad else None
+            move = region.downhill(torch.zeros_like(points) if slope is None else slope, points.detach())
+            points = region.project(points.detach() + step * self.threat.eps * move).requires_grad_()
+            logits = self.network(region.render(points))
             seen.append(logits.detach())
         return torch.stack(seen, dim=1)

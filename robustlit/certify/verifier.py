@@ -194,7 +194,7 @@ class Verifier:
             raise InputError(
                 f"the verifier takes float images of shape (N, {', '.join(map(str, self.shape))}), not {got}"
             )
-        if threat.clip and ((images < 0) | (images > 1)).any():
+        if not threat.admits(images.nan_to_num()):
             raise InputError("images must lie in [0, 1] when threat.clip is true; normalise inside the network")
         if targets is not None and (targets.shape != (len(images), self.engine.classes) or targets.dtype != torch.bool):
             raise InputError(f"targets must be a bool mask of shape {(len(images), self.engine.classes)}")

@@ -9,6 +9,7 @@ from robustlit.data.imageset import Batch
 from robustlit.modules.certified import CertifiedModule, margin_loss
 from robustlit.modules.search import attack_labels, survives
 from robustlit.settings.methods import MtlIbp, RampedMethod, Sabr
+from robustlit.threat import Ball
 
 R = TypeVar("R", bound=RampedMethod)
 
@@ -42,7 +43,7 @@ class SabrModule(HybridModule[Sabr]):
     settings = Sabr
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        threat = self.step_threat
+        threat = Ball.needed(self.step_threat, by="method sabr")
         small = threat.at(self.method.subselection * threat.eps)
         attacked = attack_labels(self.network, images, labels, threat, steps=self.method.steps)
         centres = threat.at(threat.eps - small.eps).project(attacked, around=images)

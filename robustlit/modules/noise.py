@@ -39,9 +39,7 @@ class NoiseModule(RobustModule[N]):
         draws = Draws.of(batch.indices, self.seed, "validation noise", device=self.device)
         noise = self.sigma * draws.normal(VALIDATION_DRAWS, *batch.images.shape[1:])
         votes = sum(self.network(batch.images + one).argmax(dim=1) == batch.labels for one in noise.unbind(dim=1))
-        radius = 0.0
-        if self.threat:
-            radius = self.threat.eps * (math.sqrt(batch.images[0].numel()) if self.threat.norm == "linf" else 1)
+        radius = self.threat.eps * self.threat.l2_per_eps(batch.images.shape[1:]) if self.threat else 0.0
         needed = min(math.floor(VALIDATION_DRAWS * NormalDist().cdf(radius / self.sigma)) + 1, VALIDATION_DRAWS)
         return {"enough_votes": torch.as_tensor(votes) >= needed}
 

@@ -169,8 +169,7 @@ def _pools_of(report: Report, corrupted_set: str) -> list[str]:
 
 def _within(inner: Threat, outer: Threat) -> bool:
     """Whether one ball lies in another, at any image size. An L2 ball lies in the L-infinity ball of its radius."""
-    shape_fits = inner.norm == outer.norm or inner.norm == "l2"
-    return shape_fits and inner.eps <= outer.eps * (1 + 1e-9) and (inner.clip or not outer.clip)
+    return outer.includes(inner)
 
 
 def _judge(report: Report, claim: Claim) -> tuple[Status, str]:

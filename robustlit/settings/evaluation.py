@@ -121,7 +121,7 @@ class EvaluationSettings(Schema):
                 raise ValueError(f"{key} needs a threat; set threat.eps")
             return self
         for key, radius in [("attack.eps", self.attack.eps or 0), *(("certify.radii", r) for r in self.certify.radii)]:
-            Threat.parse({"norm": self.threat.norm, "eps": radius}, source=key)
+            self.threat.parse(dict(self.threat.at(radius)), source=key)
         return self
 
 

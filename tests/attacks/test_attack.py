@@ -7,7 +7,6 @@ import torch
 from scipy.optimize import brentq
 
 from robustlit.attacks import Victim, attack, mistakes, training_pgd
-from robustlit.attacks.ball import Ball
 from robustlit.attacks.baselines import count_passes
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError
@@ -217,7 +216,7 @@ def test_bad_input_is_refused(mlp):
 def test_l2_projection_finds_the_nearest_point_of_ball_and_box():
     centres = (2 * torch.rand(10, 1, 8, 8) - 0.5).clamp(0, 1)
     points = centres + 0.3 * torch.randn_like(centres)
-    projected = Ball.around(centres, Threat(norm="l2", eps=1)).project(points)
+    projected = Threat(norm="l2", eps=1).around(centres).project(points)
     for centre, point, actual in zip(centres.numpy(), points.numpy(), projected.numpy(), strict=True):
         share = brentq(lambda t, c=centre, p=point: np.linalg.norm(np.clip(c + t * (p - c), 0, 1) - c) - 1, 0, 1)
         np.testing.assert_allclose(actual, np.clip(centre + share * (point - centre), 0, 1), atol=1e-3)
@@ -226,7 +225,7 @@ def test_l2_projection_finds_the_nearest_point_of_ball_and_box():
 @pytest.mark.parametrize("clip", [True, False])
 def test_l2_points_of_large_images_pass_the_recheck(clip):
     centres, threat = torch.rand(8, 3, 224, 224).round(decimals=1), Threat(norm="l2", eps=3, clip=clip)
-    points = Ball.around(centres, threat).random_points()
+    points = threat.around(centres).random_points()
     assert threat.contains(points, around=centres).all()
 
 

@@ -129,7 +129,7 @@ class _LirpaBounds(Bounds):
         self.bounded.latest = id(self)
         self.inputs, self.threat = perturbed(centres, threat), threat
         self._fresh = False  # whether the graph holds this batch's IBP intervals
-        measure_first_layers(self.bounded, on_ellipsoid=threat.norm == "l2")
+        measure_first_layers(self.bounded, on_ellipsoid=bool(threat.sphere))
 
     def bound(self, spec: Tensor, method: BoundMethod, *, published: bool = True) -> Interval:
         """Unless ``published``, intervals may settle a ReLU's sign, which is cheaper and seldom looser."""

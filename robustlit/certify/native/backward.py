@@ -6,7 +6,6 @@ from math import prod
 import torch
 from torch import Tensor
 
-from robustlit.certify.ball import dot, least_on_clipped_l2_ball
 from robustlit.certify.capture.graph import IMAGE, Conv, Graph, Linear, MaxPool, Mix, Relu, Reshape, Scale, Step
 from robustlit.certify.engine import Interval, transpose
 from robustlit.certify.native.intervals import Boxes
@@ -15,6 +14,7 @@ from robustlit.certify.native.relaxations import PoolLines, ReluLines, pool_line
 from robustlit.certify.native.transposition import transpose_conv
 from robustlit.certify.native.windows import Groups, Rows, channels_first, channels_last, keeps_windows
 from robustlit.threat import Threat
+from robustlit.threat.vectors import dot
 
 Slopes = Callable[[int, Tensor, Tensor, Sequence[int]], Tensor]
 """From a ReLU's number, its usual lower slopes, its intercepts and the shape of the rows, to the slopes to use."""
@@ -54,7 +54,7 @@ class Backward:
     def bound(self, node: int, rows: Rows, *, stop: int = IMAGE, exact: bool = False) -> Interval:
         """(G, S) bounds of functions of ``node``, taken on the box of ``stop``, through which all paths must lead.
 
-        ``exact`` takes more time to find the least value on a clipped L2 ball.
+        ``exact`` takes more time to find the least value on a region that is not a box.
         """
         pending = {node: rows}
         for number, step in reversed(self.graph.items()):
@@ -65,7 +65,7 @@ class Backward:
             for source, part in zip(step.inputs, self._through(number, step, pending.pop(number)), strict=True):
                 shape = self.graph[source].shape
                 pending[source] = self.groups.add(pending[source], part, shape) if source in pending else part
-        lower, upper = self._on_ball(pending[stop], exact) if stop == IMAGE else self._on_box(pending[stop], stop)
+        lower, upper = self._on_region(pending[stop], exact) if stop == IMAGE else self._on_box(pending[stop], stop)
         return Interval(self.constant - self.slack + lower, self.constant + self.slack + upper)
 
     def _through(self, number: int, step: Step, rows: Rows) -> list[Rows]:
@@ -126,18 +126,13 @@ class Backward:
         middle, reach = on_box(rows.values, centre, radius)
         return Interval(middle - reach, middle + reach)
 
-    def _on_ball(self, rows: Rows, exact: bool) -> Interval:
+    def _on_region(self, rows: Rows, exact: bool) -> Interval:
         threat = self.relaxation.threat
-        if threat.norm == "linf" or threat.eps == 0:
+        if not threat.sphere:
             return self._on_box(rows, IMAGE)
         values = self.groups.inside(rows, self.graph[IMAGE].shape)
         images = self._take(channels_last(self.relaxation.images), rows)
-        middle, reach = dot(values, images), threat.eps * values.flatten(2).norm(dim=2)
-        if not threat.clip:
-            return Interval(middle - reach, middle + reach)
-        box = self._on_box(rows, IMAGE)
-        lower = least_on_clipped_l2_ball(values, images, threat.eps) if exact else middle - reach
-        return Interval(torch.maximum(lower, box.lower), torch.minimum(middle + reach, box.upper))
+        return Interval(*threat.extremes(values, images, lambda: self._on_box(rows, IMAGE), exact=exact))
 
     def _take(self, values: Tensor, rows: Rows) -> Tensor:
         return self.groups.take(values, rows.window).to(rows.values.dtype)

@@ -40,9 +40,9 @@ def propagate(
 
     ``relu`` takes the place of the ReLU's own interval.
     """
-    unclipped = Box(images, torch.full_like(images, threat.eps))
-    boxes = {IMAGE: Box.between(*threat.box(images)) if threat.clip else unclipped}
-    balls = {IMAGE: unclipped} if threat.norm == "l2" else {}  # steps whose output fills an axis-aligned ellipsoid
+    boxes = {IMAGE: Box.between(*threat.box(images))}
+    # The steps whose output lies in an axis-aligned ellipsoid.
+    balls = {IMAGE: Box(images, torch.full_like(images, threat.sphere))} if threat.sphere else {}
     loose = loose_steps(graph) if tighten else ()
     for number, (op, inputs, _) in list(graph.items())[1:]:
         sources = [boxes[source] for source in inputs]
@@ -52,7 +52,7 @@ def propagate(
         elif ball and isinstance(op, Conv | Linear):
             squared = op.using(ball.radius.square(), op.weight.square())
             exact = Box(op(ball.centre), squared.clamp_min(torch.finfo(squared.dtype).tiny).sqrt())
-            box = intersection(box, exact) if threat.clip else exact
+            box = intersection(box, exact)
         boxes[number] = box
         if tighten and number in loose:
             boxes[number] = tighten(number, boxes)

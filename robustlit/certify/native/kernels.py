@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
-from robustlit.certify.ball import dot
 from robustlit.certify.native.fusion import fusable
+from robustlit.threat.vectors import dot
 
 _where_positive = torch.ops.aten.threshold_backward
 _where_between = torch.ops.aten.hardtanh_backward

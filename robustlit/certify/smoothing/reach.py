@@ -20,8 +20,8 @@ def make_test(n: int, alpha: float, *, stop_early: bool) -> FixedTest | Sequenti
 
 
 def sigma_in_norm(sigma: float, threat: Threat, shape: Sequence[int]) -> float:
-    """The radius, in the threat's norm, of the largest ball inside an L2 ball of radius sigma."""
-    return sigma if threat.norm == "l2" else sigma / math.sqrt(math.prod(shape))
+    """The largest size at which the threat stays inside an L2 ball of radius sigma."""
+    return sigma / threat.l2_per_eps(shape)
 
 
 def check_radii(
@@ -43,7 +43,7 @@ def check_radii(
     level, unit = test.radius_level(targets=targets), sigma_in_norm(sigma, threat, shape)
     sigmas = (radius := max([threat.eps, *radii])) / unit
     asked = str(threat.at(radius))
-    if threat.norm == "linf":
+    if unit != sigma:
         asked += f" (L2 radius {sigmas * sigma:.4g} over {math.prod(shape):,} pixel values)"
     if sigmas > _FURTHEST_SIGMAS:
         raise InputError(
