@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from robustlit.commands.finish import concluded, details_of, refuse_idle_claims, save
+from robustlit.commands.finish import build_report, refuse_idle_claims, save
 from robustlit.commands.folder import run_folder
 from robustlit.commands.identity import Run
 from robustlit.data import Preprocessing
@@ -43,6 +43,7 @@ def evaluate(
     - ``order`` and ``white``: the config's keys of ``data``, for sets whose class order or scale is unclear;
     - ``held_out``: None scores the images that the checkpoint was trained on too, which are otherwise left out;
     - ``limit``: the size of a seeded sample to evaluate;
+    - ``metrics``: your own torchmetrics, each an instance or as the config names it;
     - ``attacks``: your own attack functions, which join the worst case.
     """
     forget_edited_code()
@@ -53,8 +54,8 @@ def evaluate(
     processes = Processes(device_of(loaded.network) if device is None else torch.device(device))
     run = None if out is None else Run.of_evaluation(settings, loaded, evaluator)
     with run_folder(out, run, overwrite=overwrite) if run else nullcontext() as folder:
-        report = evaluator(loaded.network, model=details_of(loaded), processes=processes, out=folder)
-        report = concluded(report, loaded, settings, stated=True)
+        findings = evaluator(loaded.network, processes=processes, out=folder)
+        report = build_report(findings, loaded, settings, stated=True)
         if folder:
             save(report, folder)
     return report

@@ -7,8 +7,7 @@ from robustlit.callbacks.checkpoints import BEST
 from robustlit.commands.api import preprocessing_of
 from robustlit.commands.devices import fabric_for, launched, quieten_lightning
 from robustlit.commands.finish import (
-    concluded,
-    details_of,
+    build_report,
     finished_report,
     publish,
     refuse_idle_claims,
@@ -60,13 +59,12 @@ def evaluate(model: str, request: Request, *, reuse: bool = False) -> Report:
             return report
         with Tracker(config.wandb, out, settings, job="evaluate") as tracker:
             history = _history(others, loaded, config, evaluator, processes, out)
-            report = evaluator(loaded.network, model=details_of(loaded), processes=processes, out=out)
+            findings = evaluator(loaded.network, processes=processes, out=out)
             if history:
-                history.append(Snapshot(checkpoint=Path(source).name, step=loaded.step or 0, metrics=report.metrics))
-            history.sort(key=lambda snapshot: snapshot.step)
-            report = concluded(report, loaded, config, stated=True, config=settings, history=history)
+                history.append(Snapshot(checkpoint=Path(source).name, step=loaded.step or 0, metrics=findings.metrics))
+            report = build_report(findings, loaded, config, stated=True, config=settings, history=history)
             processes.from_leader(lambda: publish(report, out))
-            for snapshot in history:
+            for snapshot in report.history:
                 tracker.log_snapshot(snapshot)
             tracker.log_report(report)
     refuse_untested(report, config.claims)

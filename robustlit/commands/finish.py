@@ -1,16 +1,17 @@
-"""From an evaluation to its verdicts and files."""
+"""From an evaluation to its report, verdicts and files."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from robustlit.errors import InputError
+from robustlit.evaluation.assembly import versions
 from robustlit.evaluation.evaluator import Evaluator
 from robustlit.evaluation.journal import forget_progress
-from robustlit.evaluation.report import ModelDetails, Report, Verdict
+from robustlit.evaluation.report import Findings, ModelDetails, Report, Snapshot, Verdict
 from robustlit.models import LoadedModel, weights_digest
 from robustlit.reporting import Scope, check_claims, failed_claims, judge_claims, print_report, write_report
-from robustlit.reporting.store import PAGE_FILE, REPORT_FILE, read_report
+from robustlit.reporting.report_files import PAGE_FILE, REPORT_FILE, read_report
 from robustlit.settings.claims import Claim
 from robustlit.settings.evaluation import EvaluationSettings
 
@@ -48,32 +49,45 @@ def finished_report(out: Path, claims: Sequence[Claim]) -> Report | None:
     return report
 
 
-def details_of(loaded: LoadedModel) -> ModelDetails:
-    return ModelDetails(
-        source=loaded.source,
-        sha256=loaded.sha256,
-        weights=weights_digest(loaded.network),
-        method=loaded.card.method,
-        step=loaded.step,
-    )
-
-
-def concluded(
-    report: Report, loaded: LoadedModel, settings: EvaluationSettings, *, stated: bool, **more: Any
+def build_report(
+    findings: Findings,
+    loaded: LoadedModel,
+    settings: EvaluationSettings,
+    *,
+    stated: bool,
+    config: dict[str, Any] | None = None,
+    history: Sequence[Snapshot] = (),
+    engine: str | None = None,
 ) -> Report:
-    """The report with its notes and verdicts. ``stated`` adds the claims that the checkpoint itself makes."""
-    notes = list(loaded.notes)
+    """The one place where a Report is made. ``stated`` adds the claims that the checkpoint itself makes.
+
+    ``config`` is the command's whole config, where that is more than ``settings``.
+    """
+    warnings = [*findings.warnings, *loaded.notes]
     if loaded.card.sigma and settings.sigma is None:
-        notes.append(
+        warnings.append(
             f"The model was trained for smoothing, but with certify.method={settings.certify.method} "
             "these figures are of the plain network."
         )
-    report = report.model_copy(update={"warnings": [*report.warnings, *notes], **more})
-    own = _stated_verdicts(report, loaded, settings.sigma) if stated else []
-    return report.model_copy(update={"claims": [*own, *judge_claims(report, settings.claims)]})
+    own = _stated_verdicts(findings, loaded, settings.sigma) if stated else []
+    return Report(
+        **dict(findings) | {"warnings": warnings},
+        model=ModelDetails(
+            source=loaded.source,
+            sha256=loaded.sha256,
+            weights=weights_digest(loaded.network),
+            method=loaded.card.method,
+            engine=engine,
+            step=loaded.step,
+        ),
+        claims=[*own, *judge_claims(findings, settings.claims)],
+        history=sorted(history, key=lambda snapshot: snapshot.step),
+        config=config or settings.model_dump(mode="json"),
+        versions=versions(),
+    )
 
 
-def _stated_verdicts(report: Report, loaded: LoadedModel, sigma: float | None) -> list[Verdict]:
+def _stated_verdicts(findings: Findings, loaded: LoadedModel, sigma: float | None) -> list[Verdict]:
     """Another noise level makes another classifier, about which the checkpoint claims nothing."""
     config = loaded.card.config
     stated = {key: config[key] for key in ("claims", "certify", "threat") if key in config}
@@ -81,9 +95,9 @@ def _stated_verdicts(report: Report, loaded: LoadedModel, sigma: float | None) -
         return []
     original = EvaluationSettings.parse(stated, source=f"the claims in {loaded.source}")
     # A claim names its images by their place, and holds wherever they are kept.
-    source = report.sets["clean"].origin.get("copy_of")
+    source = findings.sets["clean"].origin.get("copy_of")
     claims = [claim.model_copy(update={"data": None}) if claim.data == source else claim for claim in original.claims]
-    verdicts = judge_claims(report, claims)
+    verdicts = judge_claims(findings, claims)
     if original.sigma == sigma:
         return verdicts
     subject = f"the classifier smoothed with sigma {original.sigma:g}" if original.sigma else "the plain network"

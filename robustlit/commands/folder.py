@@ -18,7 +18,7 @@ from robustlit.commands.layout import CONFIG, IDENTITY, LOCK, fixed_files, is_fr
 from robustlit.errors import InputError
 from robustlit.evaluation.processes import Processes
 from robustlit.files import Manifest, blaming, write_text
-from robustlit.reporting.store import REPORT_FILE
+from robustlit.reporting.report_files import REPORT_FILE
 
 
 class Taken(InputError):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from robustlit.callbacks.checkpoints import BEST, LAST
 from robustlit.evaluation.evaluator import RESULTS_FOLDER
-from robustlit.reporting.store import PAGE_FILE, PICTURES_FILE, REPORT_FILE
+from robustlit.reporting.report_files import PAGE_FILE, PICTURES_FILE, REPORT_FILE
 
 CHECKPOINTS, BASELINE, LOGS = "checkpoints", "baseline", "logs"
 CONFIG, HISTORY, IDENTITY, LOCK = "config.yaml", "history.json", ".run", ".lock"

@@ -16,8 +16,7 @@ from robustlit.callbacks import AtomicCheckpointIO, EvaluateCheckpoints, RunChec
 from robustlit.callbacks.checkpoints import BEST, KEPT, LAST
 from robustlit.commands.devices import checked_by_lightning, fabric_for, launched, placement, quieten_lightning
 from robustlit.commands.finish import (
-    concluded,
-    details_of,
+    build_report,
     finished_report,
     publish,
     refuse_idle_claims,
@@ -81,10 +80,15 @@ def train(config: Config, *, name: str, reuse: bool = False) -> Report:
             watcher = EvaluateCheckpoints(curves, pattern=KEPT, record=out / HISTORY)
             callbacks = [member, watcher] if config.checkpoints.count else [member]
             best = _fit(module, data, config, sets, out, callbacks=callbacks, logger=tracker.logger or None)
-            report = final(best.network, model=details_of(best), processes=processes, out=out)
-            model = report.model.model_copy(update={"engine": module.engine_name})
-            report = concluded(
-                report, best, config, stated=False, config=settings, history=watcher.history, model=model
+            findings = final(best.network, processes=processes, out=out)
+            report = build_report(
+                findings,
+                best,
+                config,
+                stated=False,
+                config=settings,
+                history=watcher.history,
+                engine=module.engine_name,
             )
             processes.from_leader(lambda: publish(report, out))
             tracker.log_report(report)

@@ -9,13 +9,15 @@ from robustlit.attacks.outside import AUTOATTACK, autoattack_version, refuse_mos
 from robustlit.attacks.suites import BUDGETS
 from robustlit.evaluation.escalation import family_of
 from robustlit.evaluation.loop import Loop
-from robustlit.evaluation.report import AttackDetails, Escalation, OutsideAttack
+from robustlit.evaluation.report import AttackDetails, Escalation, MaskingSign, OutsideAttack
 from robustlit.evaluation.results import SetResults
 from robustlit.evaluation.sets import NamedSet
 from robustlit.settings.attack import AttackSettings
 
 
-def attack_details(loop: Loop, results: Mapping[str, SetResults], escalations: Sequence[Escalation]) -> AttackDetails:
+def attack_details(
+    loop: Loop, results: Mapping[str, SetResults], escalations: Sequence[Escalation], masking: Sequence[MaskingSign]
+) -> AttackDetails:
     """Refuses results for which the outside attacks gave mostly points that were thrown out."""
     plan, settings, threat = loop.plan, loop.plan.settings.attack, loop.plan.attacked_threat
     assert threat
@@ -45,6 +47,7 @@ def attack_details(loop: Loop, results: Mapping[str, SetResults], escalations: S
     return AttackDetails(
         suite=settings.suite,
         eps=threat.eps,
+        masking=list(masking),
         ran=None if ran == settings.suite else ran,
         outside=outside,
         escalations=list(escalations),

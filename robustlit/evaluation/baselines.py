@@ -8,7 +8,7 @@ from torch import nn
 
 from robustlit.errors import InputError
 from robustlit.evaluation.pooling import NamedBaseline
-from robustlit.evaluation.report import Report
+from robustlit.evaluation.report import Findings, Report
 from robustlit.evaluation.sets import EvaluationSets
 from robustlit.metrics import ALEXNET, Baseline
 from robustlit.models import load_model
@@ -64,7 +64,7 @@ def is_imagenet(suite: EvaluationSets) -> bool:
     return len(images.classes) == IMAGENET_CLASSES and not shifted and (published or named)
 
 
-def from_report(report: Report, suite: EvaluationSets, *, name: str) -> NamedBaseline:
+def from_report(report: Findings, suite: EvaluationSets, *, name: str) -> NamedBaseline:
     """The report must be of the same corruptions of the same images, though it may be of another sample."""
     tables: list[dict[str, dict[int, float]]] = [defaultdict(dict) for _ in range(3)]
     for named in suite.corrupted:

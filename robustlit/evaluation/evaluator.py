@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,13 +21,13 @@ from robustlit.evaluation.attack_record import attack_details, thrown_out_warnin
 from robustlit.evaluation.escalation import Escalator
 from robustlit.evaluation.journal import PROGRESS_FOLDER, Journal
 from robustlit.evaluation.loop import Loop
+from robustlit.evaluation.perturbations import Sequences
 from robustlit.evaluation.plan import Plan
 from robustlit.evaluation.pooling import NamedBaseline
 from robustlit.evaluation.processes import Processes
-from robustlit.evaluation.report import MaskingSign, ModelDetails, Report
-from robustlit.evaluation.sequences import Sequences
+from robustlit.evaluation.report import Findings, MaskingSign
 from robustlit.evaluation.sets import EvaluationSets, short_hash
-from robustlit.evaluation.stand_ins import in_sample, with_stand_ins
+from robustlit.evaluation.user_metrics import user_metrics
 from robustlit.models import check_network, weights_digest
 from robustlit.modes import device_of, seeded_globally
 from robustlit.seeding import derive_seed
@@ -68,6 +67,7 @@ class Evaluator:
             check_set_name(name)
             shifted[name] = match_to_model(images, classes=clean.classes, preprocessing=fit)
         self.plan = Plan.of(settings, clean.classes, attacks)
+        self.metrics = user_metrics(self.plan, clean.classes)
         reused = reused or bool(cap) or baselines.names_checkpoint(settings.corruptions.baseline)
         self.suite = EvaluationSets.of(clean, shifted, self.plan, source, preprocessing=fit, cap=cap, reused=reused)
         for game in self.plan.games:
@@ -94,12 +94,11 @@ class Evaluator:
         self,
         network: nn.Module,
         *,
-        model: ModelDetails | None = None,
         processes: Processes | None = None,
         out: Path | None = None,
         brief: bool = False,
-    ) -> Report:
-        """Evaluate a network, and leave it as it was. All the ``processes`` must call this, and get the report.
+    ) -> Findings:
+        """Evaluate a network, and leave it as it was. All the ``processes`` must call this, and get the findings.
 
         ``out`` receives the per-image results, and keeps finished work until then. ``brief`` is for a point on a
         curve: it writes no results, and skips the checks for masking.
@@ -112,35 +111,36 @@ class Evaluator:
         with _examined(network, processes.device, self.plan.settings.seed):
             store = self._store(network, plan, processes, out)
             loop = Loop(network, plan, suite, processes, store=store, out=None if brief else out)
-            more: dict[str, Any] = {"certifier": loop.examiner(clean.competing).describe()}
+            examiner = loop.examiner(clean.competing)
+            certifier, warnings = examiner.describe(), sanity.softmax(examiner.ends_in_softmax, plan)
             started = time.perf_counter()
             results, pictures = loop.run()
             escalator = Escalator(loop, results)
             escalations = escalator.run() if self.escalates else []
-            results, more["pictures"] = escalator.results, pictures + escalator.pictures
-            seconds = (time.perf_counter() - started) * processes.size
-            more["warnings"] = [
-                *sanity.contradictions(results, plan),
-                *sanity.softmax(loop.examiner(clean.competing).ends_in_softmax, plan),
-                *sanity.foreign_baseline(suite, self.baseline),
-                *sanity.near_chance(results["clean"].predictions, len(clean.competing or clean.classes)),
-            ]
-            model = model or ModelDetails(source=type(network).__name__, sha256=weights_digest(network))
-            report = assemble(sampled := in_sample(results, suite), suite, plan, model, self.baseline)
-            report = with_stand_ins(report, results, suite, plan)
+            results, seconds = escalator.results, (time.perf_counter() - started) * processes.size
+            attack = stability = None
             if plan.attacked_threat:
-                details = attack_details(loop, results, escalations)
                 signs = [] if brief else processes.from_leader(lambda: self._masking(loop))
-                more["attack"] = details.model_copy(update={"masking": signs})
-                more["warnings"] += thrown_out_warnings(details)
+                attack = attack_details(loop, results, escalations, signs)
+                warnings += thrown_out_warnings(attack)
             if self.sequences:
                 imagenet = baselines.is_imagenet(suite)
-                found = self.sequences.figures(network, processes, batch_size=loop.fits, imagenet=imagenet)
-                more["metrics"] = report.metrics | {f"perturbations/{key}": figure for key, figure in found.items()}
-                more["perturbations"] = self.sequences.details
+                stability = self.sequences.measure(network, processes, batch_size=loop.fits, imagenet=imagenet)
+            findings = assemble(
+                results,
+                suite,
+                plan,
+                baseline=self.baseline,
+                metrics=self.metrics,
+                certifier=certifier,
+                attack=attack,
+                stability=stability,
+                pictures=pictures + escalator.pictures,
+                warnings=warnings,
+            )
         if out and not brief:
-            processes.from_leader(lambda: write_results(sampled, plan, out / RESULTS_FOLDER, seconds=seconds))
-        return report.model_copy(update=more)
+            processes.from_leader(lambda: write_results(results, suite, plan, out / RESULTS_FOLDER, seconds=seconds))
+        return findings
 
     def _measured(self, baseline: baselines.Unmeasured, processes: Processes, out: Path | None) -> NamedBaseline:
         name, network = baseline
@@ -148,9 +148,7 @@ class Evaluator:
         suite = replace(self.suite, sets=[replace(named, measured=0) for named in self.suite.sets])
         with _examined(network, processes.device, self.plan.settings.seed):
             results, _ = Loop(network, plain, suite, processes, store=self._store(network, plain, processes, out)).run()
-        results = in_sample(results, suite)
-        report = assemble(results, suite, plain, ModelDetails(source=name, sha256=weights_digest(network)), None)
-        return baselines.from_report(report, self.suite, name=name)
+        return baselines.from_report(assemble(results, suite, plain), self.suite, name=name)
 
     def _store(self, network: nn.Module, plan: Plan, processes: Processes, out: Path | None) -> Journal | None:
         # Nothing can tell whether a user's attack is still the one that found the stored results.

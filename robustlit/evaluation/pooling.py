@@ -8,12 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from robustlit.evaluation.figures import Flags, confused_pairs, counterpart, measured_details, outcomes
+from robustlit.evaluation.figures import Flags, confusions, counterpart, outcomes
 from robustlit.evaluation.plan import Plan
-from robustlit.evaluation.report import CorruptionDetails, Figure, SetDetails
-from robustlit.evaluation.results import Predictions, SetResults, Verdicts
-from robustlit.evaluation.sets import Corruption, EvaluationSets, short_hash
-from robustlit.metrics import Baseline, MeanCorruptionError, bounded_mean
+from robustlit.evaluation.report import CorruptionDetails, SetDetails
+from robustlit.evaluation.results import Predictions, SetResults
+from robustlit.evaluation.set_details import pooled_details
+from robustlit.evaluation.sets import Corruption, EvaluationSets
+from robustlit.measures import Estimate
+from robustlit.metrics import Baseline, MeanCorruptionError, bounded_mean, confusion_cells
 
 
 class NamedBaseline(NamedTuple):
@@ -24,7 +26,7 @@ class NamedBaseline(NamedTuple):
 
 
 class Pooled(NamedTuple):
-    figures: dict[str, Figure]
+    figures: dict[str, Estimate]
     """Under keys that follow ``corruptions/``."""
     corruptions: CorruptionDetails
     details: SetDetails | None
@@ -33,7 +35,7 @@ class Pooled(NamedTuple):
 def pool(
     suite: EvaluationSets,
     results: Mapping[str, SetResults],
-    figures: Mapping[str, Mapping[str, Figure]],
+    figures: Mapping[str, Mapping[str, Estimate]],
     plan: Plan,
     baseline: NamedBaseline | None,
 ) -> Pooled:
@@ -48,7 +50,7 @@ def pool(
     metric.update_clean(*_judged(clean[counterpart(first, results[first.name].predictions, clean)]))
     count = min(len(results[name].predictions) for name in kinds)
     pooled = {
-        key.replace("/mean_error", "/error"): Figure(value=float(value), n=count)
+        key.replace("/mean_error", "/error"): Estimate(value=float(value), n=count)
         for key, value in metric.compute().items()
         if key.removesuffix("/error") not in {name.removeprefix("corruptions/") for name in kinds}
     }
@@ -65,7 +67,7 @@ def pool(
 
     levels = Counter(corruption.name for corruption in averaged.values())
     weights = np.array([1 / (len(levels) * levels[corruption.name]) for corruption in averaged.values()])
-    flags = [outcomes(results[name], plan) for name in averaged]
+    flags = [_members(results[name], plan) for name in averaged]
     aligned = all(
         np.array_equal(results[name].predictions.index, results[first.name].predictions.index) for name in averaged
     )
@@ -78,32 +80,40 @@ def pool(
         pooled["mean_error"] = _weighted(wrong, weights, pooled["mean_error"].value)
         if baseline and "mce" in pooled:
             pooled["mce"] = _mce(wrong, weights, list(averaged.values()), baseline, pooled["mce"].value)
-    return Pooled(pooled, corruptions, _details(suite, [results[name] for name in averaged], plan))
+    return Pooled(pooled, corruptions, pooled_details(suite, [results[name] for name in averaged], plan))
+
+
+def _members(results: SetResults, plan: Plan) -> dict[str, Flags]:
+    """The images behind each share, from which the interval of its mean is made."""
+    flags = outcomes(results, plan)
+    for table, columns in confusions(results.verdicts, plan).items():
+        flags |= {f"{table}/{cell}": members.numpy() for cell, members in confusion_cells(*columns).items()}
+    return flags
 
 
 def _judged(answers: Predictions) -> tuple[torch.Tensor, torch.Tensor]:
     return torch.from_numpy(answers.prediction), torch.from_numpy(answers.label)
 
 
-def _mean(figures: Sequence[Figure], weights: np.ndarray, flags: Sequence[Flags] | None) -> Figure:
+def _mean(figures: Sequence[Estimate], weights: np.ndarray, flags: Sequence[Flags] | None) -> Estimate:
     value = float(np.average([figure.value for figure in figures], weights=weights))
     if flags and len(set(map(len, flags))) == 1:
         return _weighted(flags, weights, value)
     # The sets share their images. The mean of their intervals is what holds if their errors coincide, the worst case.
     intervals = [figure.interval for figure in figures if figure.interval]
     ends = np.average(intervals, axis=0, weights=weights).tolist() if len(intervals) == len(figures) else None
-    return Figure(value=value, n=round(fmean(figure.n for figure in figures)), interval=ends)
+    return Estimate(value=value, n=round(fmean(figure.n for figure in figures)), interval=ends)
 
 
-def _weighted(flags: Sequence[Flags], weights: np.ndarray, value: float) -> Figure:
+def _weighted(flags: Sequence[Flags], weights: np.ndarray, value: float) -> Estimate:
     """The interval counts each image once, with its mean over the sets."""
-    _, n, (low, high) = bounded_mean(torch.from_numpy(weights @ np.stack(flags)), most=weights.sum())
-    return Figure(value=value, n=n, interval=(min(low, value), max(high, value)))
+    _, n, ends = bounded_mean(torch.from_numpy(weights @ np.stack(flags)), most=weights.sum())
+    return Estimate(value, n, ends and (min(ends[0], value), max(ends[1], value)))
 
 
 def _mce(
     wrong: Sequence[Flags], weights: np.ndarray, kinds: Sequence[Corruption], baseline: NamedBaseline, value: float
-) -> Figure:
+) -> Estimate:
     """A measured baseline is uncertain too. The ends allow for the worst case, in which it fails on other images."""
 
     def scaled(errors: Baseline) -> np.ndarray:
@@ -115,24 +125,4 @@ def _mce(
         return figure
     highest, lowest = (_weighted(wrong, scaled(end), value).interval for end in baseline.ends)
     assert lowest and highest
-    return Figure(value=value, n=figure.n, interval=(lowest[0], highest[1]))
-
-
-def _details(suite: EvaluationSets, results: Sequence[SetResults], plan: Plan) -> SetDetails:
-    first, classes = suite.corrupted[0], suite.clean.images.classes
-    answers = Predictions.join([found.predictions for found in results])
-    measured = [found.verdicts for found in results if found.verdicts is not None]
-    measures = Verdicts.join(measured) if measured else None
-    details = SetDetails(
-        kind="corruption",
-        origin={"name": suite.family},
-        generated=bool(first.maker),
-        fingerprint=short_hash(*(named.fingerprint for named in suite.corrupted)),
-        digest=short_hash(*(named.digest for named in suite.corrupted)),
-        size=first.size,
-        confused_pairs=confused_pairs(answers, measures, classes, plan),
-    )
-    if measures is None:
-        return details
-    # A curve's intervals would count each image once for every set.
-    return details.model_copy(update=measured_details(measures, classes, plan) | {"curve": []})
+    return Estimate(value=value, n=figure.n, interval=(lowest[0], highest[1]))

@@ -2,29 +2,28 @@
 
 import json
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import Field, PlainSerializer
 
 from robustlit.errors import InputError
+from robustlit.measures import Estimate, Measure
 from robustlit.schema import Schema
 from robustlit.threat import Threat
 
 SCHEMA_VERSION = 1
+SavedEstimate = Annotated[Estimate, PlainSerializer(Estimate._asdict)]
+"""In a file it is a group of keys."""
 
 
-class Figure(Schema):
-    value: float
-    """A fraction: an mCE of 76.7 is 0.767."""
-    n: int
-    """The number of images behind it."""
-    interval: tuple[float, float] | None = None
-    """95% confidence, for the sampling of images."""
+def _later(default: Any) -> Any:
+    """A field that is saved only when it is used, so that an older report is written back as it was read."""
+    return Field(default, exclude_if=lambda value: not value)
 
 
 class CurvePoint(Schema):
     radius: float
-    certified_accuracy: Figure
+    certified_accuracy: SavedEstimate
 
 
 class ConfusedPair(Schema):
@@ -77,7 +76,7 @@ class SetDetails(Schema):
     proved_by: dict[str, int] = {}
     broken_by: dict[str, int] = {}
     curve: list[CurvePoint] = []
-    class_accuracy: dict[str, Figure] = {}
+    class_accuracy: dict[str, SavedEstimate] = {}
     confused_pairs: list[ConfusedPair] = []
     groups: dict[str, GroupDetails] = {}
 
@@ -136,20 +135,14 @@ class AttackDetails(Schema):
     eps: float
     """The radius of every attacked figure. Past the threat's, they and the certified ones are not one bracket."""
     masking: list[MaskingSign] = []
-    ran: str | None = None
+    ran: str | None = _later(None)
     """In words, where that is not just the suite as documented."""
-    outside: list[OutsideAttack] = []
-    escalations: list[Escalation] = []
+    outside: list[OutsideAttack] = _later([])
+    escalations: list[Escalation] = _later([])
 
     @property
     def name(self) -> str:
         return self.ran or ("custom" if self.suite == "none" else self.suite)
-
-    @model_serializer(mode="wrap")
-    def _without_idle_fields(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """So that a report from before these fields is written back as it was read."""
-        optional = ("ran", "outside", "escalations")
-        return {key: value for key, value in serialize(self).items() if value or key not in optional}
 
 
 class CorruptionDetails(Schema):
@@ -181,7 +174,7 @@ class Snapshot(Schema):
 
     checkpoint: str
     step: int
-    metrics: dict[str, Figure]
+    metrics: dict[str, SavedEstimate]
 
 
 class Picture(Schema):
@@ -197,25 +190,32 @@ class Picture(Schema):
     scenario: str | None = None
 
 
-class Report(Schema):
-    schema_version: Literal[1] = Field(1, alias="schema")
-    metrics: dict[str, Figure]
+class Findings(Schema):
+    """What an evaluation measured, whatever the model is called and whatever is claimed of it."""
+
+    metrics: dict[str, SavedEstimate]
+    measures: dict[str, Measure] = _later({})
+    """Those of the user's metrics, by the last part of their keys."""
     sets: dict[str, SetDetails]
     classes: list[str]
-    model: ModelDetails
     threat: Threat | None = None
     certifier: CertifierDetails | None = None
     attack: AttackDetails | None = None
     corruptions: CorruptionDetails | None = None
     perturbations: PerturbationDetails | None = None
-    claims: list[Verdict] = []
-    history: list[Snapshot] = []
     warnings: list[str] = []
     seed: int
-    config: dict[str, Any] = {}
-    versions: dict[str, str] = {}
     pictures: list[Picture] = Field([], exclude=True)
     """Users' images, kept out of report.json so that it can be shared."""
+
+
+class Report(Findings):
+    schema_version: Literal[1] = Field(1, alias="schema")
+    model: ModelDetails
+    claims: list[Verdict] = []
+    history: list[Snapshot] = []
+    config: dict[str, Any] = {}
+    versions: dict[str, str] = {}
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -93,13 +93,13 @@ class SetResults:
         others = self.verdicts[~np.isin(self.verdicts.index, newer.index)]
         return SetResults(self.predictions, Verdicts.join([others, newer]).by_index())
 
-    def write_csv(self, path: Path, *, certified: bool, attacked: bool) -> None:
+    def write_csv(self, path: Path, *, certified: bool, attacked: bool, broken: bool) -> None:
         """One row an image. Classes are positions in the report's ``classes``; what was not measured is blank."""
         table = {name: vars(self.predictions)[name] for name in ("index", "label", "prediction")}
         if self.verdicts is not None:
             rows = np.searchsorted(self.predictions.index, self.verdicts.index)
             names = ("certified", "radius", "proved_by") * certified + ("attacked_prediction", "broken_by") * attacked
-            for name in names:
+            for name in names + ("broken",) * broken:
                 table[name] = np.full(len(self.predictions), "", dtype=object)
                 table[name][rows] = vars(self.verdicts)[name].tolist()
         with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:

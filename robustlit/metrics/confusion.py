@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from robustlit.measures import Estimate
 from robustlit.metrics.base import check_per_image
-from robustlit.metrics.intervals import Estimate, proportion
+from robustlit.metrics.intervals import proportion
 
 CELLS = ("correct_certified", "correct_uncertified", "incorrect_certified", "incorrect_uncertified")
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from robustlit.errors import InputError
+from robustlit.measures import Estimate
 from robustlit.metrics.base import RowMetric, check_per_image
-from robustlit.metrics.intervals import NO_ESTIMATE, TAIL, Estimate, beta_quantile, proportion
+from robustlit.metrics.intervals import NO_ESTIMATE, TAIL, beta_quantile, proportion
 from robustlit.scenario import Game
 from robustlit.seeding import generator_for
 

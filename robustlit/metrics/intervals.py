@@ -1,23 +1,15 @@
 """95% confidence intervals for the sampling of images. None of them collapses to a point at 0 or 1."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from scipy.special import betaincinv
 from torch import Tensor
 
 from robustlit.errors import InputError
+from robustlit.measures import Estimate
 
 TAIL = 0.025
-
-
-class Estimate(NamedTuple):
-    value: float
-    """NaN where there is no image."""
-    n: int
-    """The number of images behind it."""
-    interval: tuple[float, float]
 
 
 NO_ESTIMATE = Estimate(math.nan, 0, (0.0, 1.0))

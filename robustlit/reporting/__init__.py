@@ -2,7 +2,7 @@
 
 from robustlit.reporting.claims import Scope, check_claims, failed_claims, judge_claims
 from robustlit.reporting.compare_runs import compare
-from robustlit.reporting.store import read_report, write_report
+from robustlit.reporting.report_files import read_report, write_report
 from robustlit.reporting.terminal import print_report
 
 __all__ = [

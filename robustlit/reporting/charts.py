@@ -15,7 +15,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from robustlit.evaluation.report import Figure, Report
+from robustlit.evaluation.report import Report
+from robustlit.measures import Estimate
 from robustlit.reporting import wording
 from robustlit.reporting.tables import end_names
 
@@ -51,7 +52,7 @@ _STYLE = {
     "legend.frameon": False,
 }
 
-Series = Sequence[tuple[float, Figure]]
+Series = Sequence[tuple[float, Estimate]]
 Panels = Mapping[str, Mapping[str, Series]]
 
 

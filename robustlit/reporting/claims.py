@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from robustlit.errors import InputError, nearest
-from robustlit.evaluation.report import Figure, Report, Verdict
+from robustlit.evaluation.report import Findings, Verdict
+from robustlit.measures import Estimate
 from robustlit.reporting import wording
 from robustlit.settings.claims import UNBOUNDED, Claim
 from robustlit.threat import Threat
@@ -34,7 +35,7 @@ class Scope:
 
 class Evidence(NamedTuple):
     key: str
-    figure: Figure
+    figure: Estimate
     description: str
 
 
@@ -58,7 +59,7 @@ def check_claims(claims: Iterable[Claim], scope: Scope) -> None:
             raise InputError(f"cannot judge the claim that {statement(pinned)}: {obstacle}")
 
 
-def judge_claims(report: Report, claims: Iterable[Claim]) -> list[Verdict]:
+def judge_claims(report: Findings, claims: Iterable[Claim]) -> list[Verdict]:
     """One verdict a claim. One that the report cannot judge is ``untested``, never ``unrefuted``.
 
     ``proved`` and ``refuted`` each need the whole 95% interval on their side of the claimed value.
@@ -105,12 +106,12 @@ def scenario_of(claim: Claim) -> str:
     return claim.metric.partition("/group/")[2].partition("/")[0]
 
 
-def is_about(report: Report, claim: Claim) -> bool:
+def is_about(report: Findings, claim: Claim) -> bool:
     """Whether the report is on the claim's data."""
     return _mismatch(claim, wording.data_names(report)) is None
 
 
-def bracket(report: Report, claim: Claim) -> Bracket:
+def bracket(report: Findings, claim: Claim) -> Bracket:
     """Empty where the report is about other data."""
     if not is_about(report, claim):
         return Bracket([], [], tested=False)
@@ -139,7 +140,7 @@ def bracket(report: Report, claim: Claim) -> Bracket:
     return Bracket(floors, attacks + ceilings, tested, certified=any(_within(ball, claim.threat) for ball in balls))
 
 
-def _with_interval(report: Report, key: str) -> Figure:
+def _with_interval(report: Findings, key: str) -> Estimate:
     """A drop or a mean error takes its interval from the accuracies behind it, as if their errors all coincided."""
     figure = report.metrics[key]
     name, _, measure = key.rpartition("/")
@@ -157,10 +158,10 @@ def _with_interval(report: Report, key: str) -> Figure:
             return figure
         below, above = sorted(weight * (end - accuracy.value) for end in accuracy.interval)
         low, high = low + below, high + above
-    return figure.model_copy(update={"interval": (low, high)}) if weights else figure
+    return figure._replace(interval=(low, high)) if weights else figure
 
 
-def _pools_of(report: Report, corrupted_set: str) -> list[str]:
+def _pools_of(report: Findings, corrupted_set: str) -> list[str]:
     _, corruption, severity = corrupted_set.split("/")
     category = report.corruptions.categories.get(corruption) if report.corruptions else None
     averaged = [f"corruptions/category/{category}", f"corruptions/severity/{severity}"] if category else []
@@ -172,7 +173,7 @@ def _within(inner: Threat, outer: Threat) -> bool:
     return outer.includes(inner)
 
 
-def _judge(report: Report, claim: Claim) -> tuple[Status, str]:
+def _judge(report: Findings, claim: Claim) -> tuple[Status, str]:
     if obstacle := _mismatch(claim, wording.data_names(report)):
         return "untested", obstacle
     floors, ceilings, tested, certified = bracket(report, claim)
@@ -210,7 +211,7 @@ def _judge(report: Report, claim: Claim) -> tuple[Status, str]:
     return "unrefuted", f"neither proved nor refuted: {told([*floors[:1], *ceilings[: claim.bracketed]])}"
 
 
-def _certificates_per_trial(report: Report, claim: Claim) -> int:
+def _certificates_per_trial(report: Findings, claim: Claim) -> int:
     """A team's trial rests on one certificate for each source class."""
     clean, scenario = report.sets.get("clean"), scenario_of(claim)
     group = clean.groups.get(scenario) if clean else None

@@ -9,7 +9,7 @@ from rich.console import Console
 from robustlit.errors import InputError
 from robustlit.files import write_text
 from robustlit.reporting.comparison import Comparison
-from robustlit.reporting.store import REPORT_FILE, read_report
+from robustlit.reporting.report_files import REPORT_FILE, read_report
 from robustlit.reporting.table import markdown, to_csv, to_latex, to_markdown
 from robustlit.reporting.terminal import print_cautions, print_table
 

@@ -7,8 +7,8 @@ from functools import cached_property, partial
 
 from robustlit.evaluation.report import Report
 from robustlit.reporting import tables, wording
-from robustlit.reporting.findings import Finding, cautions
 from robustlit.reporting.leaderboard import baseline_errors, fingerprint, leaderboards
+from robustlit.reporting.summary import Headline, cautions
 from robustlit.reporting.table import Cell, Table
 from robustlit.reporting.tables import Row
 
@@ -124,7 +124,7 @@ class Comparison:
                 found.append(f"The baselines differ among {', '.join(cohort)}: compare mean errors, and not mCE.")
         return found + [f"{run}: {caution}" for run, report in self.runs.items() for caution in cautions(report)]
 
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[Headline]:
         """The leader on each clean measure, within each setting."""
         measures = {
             "accuracy": "accuracy",
@@ -148,7 +148,7 @@ class Comparison:
                 where = f" in setting {number}" * (len(self.cohorts) > 1)
                 verb = "shares" if best.value == next_best.value else "has"
                 found.append(
-                    Finding(f"{first} {verb} the highest {words}{where}: {wording.show(key, best.value)}.", detail)
+                    Headline(f"{first} {verb} the highest {words}{where}: {wording.show(key, best.value)}.", detail)
                 )
         return found
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from robustlit.evaluation.report import GroupDetails, PairRisk, Picture, Report
 from robustlit.reporting import wording
-from robustlit.reporting.findings import weakest_pairs
+from robustlit.reporting.summary import weakest_pairs
 from robustlit.reporting.table import Cell, Table
 from robustlit.reporting.tables import Row, end_names
 

@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from robustlit.evaluation.report import Report
-from robustlit.reporting import charts, details, findings, tables, wording
+from robustlit.reporting import charts, details, summary, tables, wording
 from robustlit.reporting.comparison import Comparison, setting
 from robustlit.reporting.table import Cell
 
@@ -55,7 +55,7 @@ def _render(template: str, **values: Any) -> str:
         finalize=lambda value: wording.plain(value) if type(value) is str else value,
     )
     environment.globals.update(
-        Cell=Cell, charts=charts, details=details, findings=findings, tables=tables, wording=wording
+        Cell=Cell, charts=charts, details=details, summary=summary, tables=tables, wording=wording
     )
     environment.filters["heat"] = _heat
     return environment.get_template(template).render(**values)

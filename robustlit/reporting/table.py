@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from robustlit.evaluation.report import Figure
+from robustlit.measures import Estimate
 from robustlit.reporting import wording
 
 
@@ -22,7 +22,7 @@ class Cell:
     """A claim's status, or ``danger`` for mistakes that carry a certificate."""
 
     @classmethod
-    def of(cls, key: str, figure: Figure | None, *, with_n: bool = False) -> "Cell":
+    def of(cls, key: str, figure: Estimate | None, *, with_n: bool = False) -> "Cell":
         if figure is None:
             return cls(wording.ABSENT)
         tone = "danger" if key.endswith("/incorrect_certified") and figure.value > 0 else ""

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from robustlit.evaluation.report import Report
 from robustlit.reporting import wording
-from robustlit.reporting.findings import cautions
+from robustlit.reporting.summary import cautions
 from robustlit.reporting.table import Cell, Table
 from robustlit.reporting.tables import summary_tables
 

@@ -3,7 +3,8 @@
 import math
 import re
 
-from robustlit.evaluation.report import CorruptionDetails, Figure, PerturbationDetails, Report
+from robustlit.evaluation.report import CorruptionDetails, Findings, PerturbationDetails
+from robustlit.measures import Estimate
 from robustlit.threat import Threat
 
 ABSENT = "-"
@@ -38,7 +39,7 @@ def show(key: str, value: float) -> str:
     return percent(value, down=measure in _PROVED)
 
 
-def interval(key: str, figure: Figure) -> str:
+def interval(key: str, figure: Estimate) -> str:
     """Rounded outwards."""
     if figure.interval is None:
         return ""
@@ -58,28 +59,28 @@ def radius(threat: Threat) -> str:
     return ball(threat).split()[2].rstrip(",")
 
 
-def attack_ball(report: Report) -> Threat | None:
+def attack_ball(report: Findings) -> Threat | None:
     return report.threat.at(report.attack.eps) if report.threat and report.attack else None
 
 
-def two_radii(report: Report) -> bool:
+def two_radii(report: Findings) -> bool:
     """Whether the attacked figures are about another ball than the certified ones."""
     return attack_ball(report) not in (None, report.threat)
 
 
-def is_generated(report: Report, name: str) -> bool:
+def is_generated(report: Findings, name: str) -> bool:
     if name in report.sets and report.sets[name].generated:
         return True
     family = _family(report, name)
     return family is not None and family.generated
 
 
-def _family(report: Report, name: str) -> CorruptionDetails | PerturbationDetails | None:
+def _family(report: Findings, name: str) -> CorruptionDetails | PerturbationDetails | None:
     head = name.partition("/")[0]
     return report.corruptions if head == "corruptions" else report.perturbations if head == "perturbations" else None
 
 
-def qualifiers(report: Report, name: str) -> str:
+def qualifiers(report: Findings, name: str) -> str:
     """What must follow a set's name wherever it appears, such as " (generated, partial)"."""
     family = _family(report, name)
     partial = "/" not in name and family is not None and family.partial
@@ -87,38 +88,38 @@ def qualifiers(report: Report, name: str) -> str:
     return f" ({', '.join(words)})" if words else ""
 
 
-def set_label(report: Report, name: str) -> str:
+def set_label(report: Findings, name: str) -> str:
     return name + qualifiers(report, name)
 
 
-def data_names(report: Report) -> list[str]:
+def data_names(report: Findings) -> list[str]:
     """The names by which the clean set is known."""
     origin = report.sets["clean"].origin if "clean" in report.sets else {}
     return [str(origin[key]) for key in ("name", "path") if origin.get(key)]
 
 
-def data_name(report: Report) -> str:
+def data_name(report: Findings) -> str:
     return next(iter(data_names(report)), "unnamed data")
 
 
-def main_sets(report: Report) -> list[str]:
+def main_sets(report: Findings) -> list[str]:
     """The clean set, the shifts, and the corrupted sets pooled as one."""
     names = [name for name, details in report.sets.items() if details.kind != "corruption"]
     return names + ["corruptions"] * ("corruptions/accuracy" in report.metrics and "corruptions" not in names)
 
 
-def corrupted_sets(report: Report) -> list[str]:
+def corrupted_sets(report: Findings) -> list[str]:
     return [name for name, details in report.sets.items() if details.kind == "corruption" and name != "corruptions"]
 
 
-def scenarios(report: Report, name: str = "clean") -> list[str]:
+def scenarios(report: Findings, name: str = "clean") -> list[str]:
     """The scenarios played on a set. The two ordinary ones accompany any other, so they count only alone."""
     prefix = f"{name}/group/"
     played = list(dict.fromkeys(key[len(prefix) :].split("/")[0] for key in report.metrics if key.startswith(prefix)))
     return [scenario for scenario in played if scenario not in ("targeted", "untargeted")] or sorted(played)[:1]
 
 
-def certifier_name(report: Report) -> str:
+def certifier_name(report: Findings) -> str:
     certifier = report.certifier
     if certifier is None:
         return "none"
@@ -128,7 +129,7 @@ def certifier_name(report: Report) -> str:
     return f"{method} ({', '.join(filter(None, (certifier.engine, certifier.precision)))})"
 
 
-def attack_name(report: Report) -> str:
+def attack_name(report: Findings) -> str:
     if report.attack is None:
         return "none"
     attacked = attack_ball(report)

@@ -13,6 +13,7 @@ from robustlit.settings.attack import AttackSettings
 from robustlit.settings.certify import BoundsSettings, CertifySettings
 from robustlit.settings.claims import Claim
 from robustlit.settings.data import ShiftSettings
+from robustlit.settings.metrics import MetricSettings
 from robustlit.threat import Threat
 
 Location = Annotated[str, BeforeValidator(lambda value: fspath(value) if isinstance(value, PathLike) else value)]
@@ -63,6 +64,8 @@ class EvaluationSettings(Schema):
     perturbations: PerturbationSettings = PerturbationSettings()
     shifts: dict[str, ShiftSettings] = {}
     """Shifted test sets, each under a name of your choice."""
+    metrics: tuple[MetricSettings, ...] = ()
+    """Your own torchmetrics, measured on every set: each is `file.py:Name`, or a group of `name` and its settings."""
     claims: tuple[Claim, ...] = ()
     """Claims to judge. One that fails ends the command with status 3."""
     evaluation: WorkSettings = WorkSettings()

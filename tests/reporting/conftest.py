@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 from scipy.stats import beta
 
-from robustlit.evaluation.report import Figure, Report
+from robustlit.evaluation.report import Report
+from robustlit.measures import Estimate
 
 CATEGORIES = {
     "noise": ["gaussian_noise", "shot_noise", "impulse_noise"],
@@ -22,7 +23,7 @@ def share(value, n=1000):
     k = round(value * n)
     low = beta.ppf(0.025, k, n - k + 1) if k else 0
     high = beta.ppf(0.975, k + 1, n - k) if k < n else 1
-    return Figure(value=k / n, n=n, interval=(low, high))
+    return Estimate(value=k / n, n=n, interval=(low, high))
 
 
 def png(seed):
@@ -36,7 +37,7 @@ def small_report(metrics=None, *, data="digits", fingerprint="f00d", digest="", 
     if metrics is None:
         metrics = {"accuracy": 0.95, "certified_accuracy": 0.8, "attacked_accuracy": 0.9}
     figures = {
-        key if "/" in key else f"clean/{key}": value if isinstance(value, Figure) else share(value)
+        key if "/" in key else f"clean/{key}": value if isinstance(value, Estimate) else share(value)
         for key, value in metrics.items()
     }
     clean = {"kind": "clean", "origin": {"name": data}, "fingerprint": fingerprint, "size": 1000, "digest": digest}
@@ -74,8 +75,8 @@ def full_report(*, classes=tuple("0123456789"), shift="handwriting", scenario="e
         metrics[f"{name}/accuracy"] = share(accuracy, n)
         metrics.update({f"{name}/{key}": share(value, costly) for key, value in values.items()})
         if name != "clean":
-            metrics[f"{name}/drop"] = Figure(value=0.95 - accuracy, n=n)
-            metrics[f"{name}/incorrect_certified_growth"] = Figure(value=wrong - 0.015, n=costly)
+            metrics[f"{name}/drop"] = Estimate(value=0.95 - accuracy, n=n)
+            metrics[f"{name}/incorrect_certified_growth"] = Estimate(value=wrong - 0.015, n=costly)
         if kind is None:
             return
         risks = [
@@ -92,7 +93,7 @@ def full_report(*, classes=tuple("0123456789"), shift="handwriting", scenario="e
             "proved_by": {"ibp": 800, "crown": 70},
             "broken_by": {"pgd": 48},
             "curve": [{"radius": r / 20, "certified_accuracy": share(accuracy * (1 - r**3 / 80))} for r in range(5)],
-            "class_accuracy": {label: Figure(value=accuracy * draw.uniform(0.9, 1), n=100) for label in classes},
+            "class_accuracy": {label: Estimate(value=accuracy * draw.uniform(0.9, 1), n=100) for label in classes},
             "confused_pairs": [
                 {"label": classes[at], "prediction": classes[at - 1], "count": 9 - at, "certified": 3 - at}
                 for at in range(3)
@@ -116,15 +117,15 @@ def full_report(*, classes=tuple("0123456789"), shift="handwriting", scenario="e
             add(f"corruptions/{name}/{severity}", "corruption", 0.95 - harm * severity, 1000, 100)
             metrics[f"corruptions/severity/{severity}/error"] = share(0.1 * severity)
         metrics[f"corruptions/{name}/error"] = metrics[f"corruptions/category/{category}/error"] = share(3 * harm)
-        metrics[f"corruptions/{name}/ce"] = Figure(value=8 * harm, n=1000)
+        metrics[f"corruptions/{name}/ce"] = Estimate(value=8 * harm, n=1000)
     add("corruptions", None, 0.72, 1000, 100)
     metrics["corruptions/mean_error"] = share(0.28)
     metrics["corruptions/mce"], metrics["corruptions/relative_mce"] = (
-        Figure(value=0.767, n=1000),
-        Figure(value=1.05, n=1000),
+        Estimate(value=0.767, n=1000),
+        Estimate(value=1.05, n=1000),
     )
     metrics["perturbations/tilt/flip_probability"] = metrics["perturbations/mean_flip_probability"] = share(0.04)
-    metrics["perturbations/tilt/top5_distance"] = Figure(value=1.75, n=1000)
+    metrics["perturbations/tilt/top5_distance"] = Estimate(value=1.75, n=1000)
     metrics["perturbations/tilt/accuracy"] = share(0.9)
     followed = ["clean/accuracy", "clean/certified_accuracy", f"{shift}/accuracy", "corruptions/mean_error"]
     history = [

@@ -3,7 +3,7 @@ import pytest
 from scipy.stats import binom
 
 from robustlit.errors import InputError
-from robustlit.evaluation.report import Figure
+from robustlit.measures import Estimate
 from robustlit.reporting import Scope, check_claims, failed_claims, judge_claims
 from robustlit.settings.claims import Claim
 from robustlit.threat import Threat
@@ -97,7 +97,7 @@ def test_group_claims_use_the_group_bracket_and_not_accuracy(small):
 
 
 def test_errors_are_claimed_from_above(small):
-    report = small({"corruptions/mean_error": 0.2, "corruptions/mce": Figure(value=0.8, n=1000)})
+    report = small({"corruptions/mean_error": 0.2, "corruptions/mce": Estimate(value=0.8, n=1000)})
     assert [status(report, "mean_error", value) for value in (0.1, 0.2, 0.3)] == ["refuted", "unrefuted", "proved"]
     assert status(report, "mean_error", 0.19) == "unmet"
     assert [status(report, "mce", value) for value in (0.7, 1.2)] == ["refuted", "unrefuted"]
@@ -108,8 +108,8 @@ def test_drops_and_errors_take_their_intervals_from_the_accuracies(small):
     fog = {"kind": "corruption", "origin": {}, "fingerprint": "f", "size": 1000}
     metrics = {"accuracy": 0.95, "corruptions/fog/1/accuracy": 0.8}
     metrics |= {
-        "corruptions/fog/1/drop": Figure(value=0.15, n=1000),
-        "corruptions/fog/error": Figure(value=0.2, n=1000),
+        "corruptions/fog/1/drop": Estimate(value=0.15, n=1000),
+        "corruptions/fog/error": Estimate(value=0.2, n=1000),
     }
     report = small(metrics, sets={"corruptions/fog/1": fog})
     expected = ["refuted", "unmet", "unrefuted", "proved"]

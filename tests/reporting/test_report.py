@@ -11,8 +11,9 @@ import pytest
 from rich.console import Console
 
 from robustlit.errors import InputError
-from robustlit.evaluation.report import Figure, Report
-from robustlit.reporting import judge_claims, print_report, read_report, store, wording, write_report
+from robustlit.evaluation.report import Report
+from robustlit.measures import Estimate
+from robustlit.reporting import judge_claims, print_report, read_report, report_files, wording, write_report
 from robustlit.reporting.page import report_page
 from robustlit.settings.claims import Claim
 
@@ -84,18 +85,18 @@ def test_unreadable_reports_are_refused_with_the_cause(tmp_path, content, cause)
 
 def test_a_full_disk_leaves_no_report_json(report, tmp_path, monkeypatch):
     def write_text(path, text):
-        if path.name == store.PICTURES_FILE:
+        if path.name == report_files.PICTURES_FILE:
             raise OSError(errno.ENOSPC, "No space left on device")
         path.write_text(text, encoding="utf-8")
 
-    monkeypatch.setattr(store, "write_text", write_text)
+    monkeypatch.setattr(report_files, "write_text", write_text)
     with pytest.raises(OSError, match="No space"):
         write_report(report.model_copy(update={"history": []}), tmp_path)
     assert not (tmp_path / "report.json").exists()
 
 
 def test_pictures_of_an_earlier_report_do_not_outlive_it(small, tmp_path):
-    (tmp_path / store.PICTURES_FILE).write_text("[stale]")
+    (tmp_path / report_files.PICTURES_FILE).write_text("[stale]")
     write_report(small(), tmp_path)
     assert read_report(tmp_path).pictures == []
 
@@ -208,7 +209,7 @@ def test_rounding_never_flatters(key, value, shown):
 
 def test_exact_figures_are_not_rounded_down_and_intervals_round_outwards():
     assert all(wording.percent(k / 1000, down=True) == f"{k // 10}.{k % 10}%" for k in range(1001))
-    assert wording.interval("accuracy", Figure(value=0.5, n=9, interval=(0.4999, 0.5001))) == "49.9 to 50.1"
+    assert wording.interval("accuracy", Estimate(value=0.5, n=9, interval=(0.4999, 0.5001))) == "49.9 to 50.1"
 
 
 def test_a_report_of_format_1_stays_readable_and_whole(tmp_path):

@@ -11,12 +11,12 @@ from robustlit.settings.claims import Claim
 MAX_SHIFTS = 3
 
 
-class Finding(NamedTuple):
+class Headline(NamedTuple):
     headline: str
     detail: str = ""
 
 
-def findings(report: Report) -> list[Finding]:
+def findings(report: Report) -> list[Headline]:
     return [
         *_accuracy(report),
         *_robustness(report),
@@ -57,55 +57,55 @@ def _between(certified: str, attacked: str) -> str:
     return attacked if certified == attacked else f"between {certified} and {attacked}"
 
 
-def _accuracy(report: Report) -> Iterator[Finding]:
+def _accuracy(report: Report) -> Iterator[Headline]:
     if (figure := report.metrics.get("clean/accuracy")) and "clean" in report.sets:
         size = report.sets["clean"].size
         images = f"a sample of {figure.n:,} of the {size:,}" if figure.n < size else f"all {figure.n:,}"
         detail = f"Measured on {images} test images of {wording.data_name(report)}."
         if abstained := _shown(report, "clean/abstained"):
             detail += f" It abstains on {abstained}, which count as wrong."
-        yield Finding(f"The model is right on {wording.percent(figure.value)} of clean images.", detail)
+        yield Headline(f"The model is right on {wording.percent(figure.value)} of clean images.", detail)
 
 
-def _robustness(report: Report) -> Iterator[Finding]:
+def _robustness(report: Report) -> Iterator[Headline]:
     if report.threat is None:
-        yield Finding("Nothing was proved or attacked.", "Set threat.eps to measure adversarial robustness.")
+        yield Headline("Nothing was proved or attacked.", "Set threat.eps to measure adversarial robustness.")
         return
     certified, attacked = _shown(report, "clean/certified_accuracy"), _shown(report, "clean/attacked_accuracy")
     ball, name = wording.ball(report.threat), report.attack.name if report.attack else ""
     attack = name if " " in name else f"the {name} attack"
     if certified and attacked and not wording.two_radii(report):
-        yield Finding(
+        yield Headline(
             f"Against an attacker its accuracy is {_between(certified, attacked)}.",
             f"Within {ball}, {certified} of images are proved to stay correct, and {attacked} survived {attack}.",
         )
         return
     if certified:
         detail = "" if attacked else "No attack was run, so the true robust accuracy may be higher."
-        yield Finding(f"{certified} of images are proved to stay correct within {ball}.", detail)
+        yield Headline(f"{certified} of images are proved to stay correct within {ball}.", detail)
     if attacked and (attack_ball := wording.attack_ball(report)):
         detail = "Nothing was proved at this radius, so a stronger attack may do more."
         if certified:
             detail = "That is not the certified radius, so the two figures are not one bracket."
-        yield Finding(f"{attacked} survived {attack} within {wording.ball(attack_ball)}.", detail)
+        yield Headline(f"{attacked} survived {attack} within {wording.ball(attack_ball)}.", detail)
 
 
-def _certified_mistakes(report: Report) -> Iterator[Finding]:
+def _certified_mistakes(report: Report) -> Iterator[Headline]:
     cell = "confusion/incorrect_certified"
     shares = {name: figure for name in wording.main_sets(report) if (figure := report.metrics.get(f"{name}/{cell}"))}
     if "clean" not in shares:
         return
     worst = max(shares, key=lambda name: shares[name].value)
     if shares[worst].value == 0:
-        yield Finding("No wrong answer carried a certificate.")
+        yield Headline("No wrong answer carried a certificate.")
         return
     headline = f"{wording.percent(shares['clean'].value)} of clean images get a wrong answer with a certificate"
     if worst != "clean":
         headline += f", and {wording.percent(shares[worst].value)} under {wording.set_label(report, worst)}"
-    yield Finding(f"{headline}.", "A deployed system cannot tell these from safe answers.")
+    yield Headline(f"{headline}.", "A deployed system cannot tell these from safe answers.")
 
 
-def _corruptions(report: Report) -> Iterator[Finding]:
+def _corruptions(report: Report) -> Iterator[Headline]:
     details, error = report.corruptions, _shown(report, "corruptions/mean_error")
     if details is None or error is None:
         return
@@ -119,10 +119,10 @@ def _corruptions(report: Report) -> Iterator[Finding]:
     if mce := _shown(report, "corruptions/mce"):
         sentences.append(f"The mCE is {mce}, where the baseline scores 100.")
     kind = f"{'a partial set of ' * details.partial}{'generated ' * details.generated}corruptions"
-    yield Finding(f"On {kind} its mean error is {error}.", " ".join(sentences))
+    yield Headline(f"On {kind} its mean error is {error}.", " ".join(sentences))
 
 
-def _shifts(report: Report) -> Iterator[Finding]:
+def _shifts(report: Report) -> Iterator[Headline]:
     names = [name for name, details in report.sets.items() if details.kind == "shift"]
     accuracies = {name: figure.value for name in names if (figure := report.metrics.get(f"{name}/accuracy"))}
     for name in sorted(accuracies, key=accuracies.__getitem__)[:MAX_SHIFTS]:
@@ -130,10 +130,10 @@ def _shifts(report: Report) -> Iterator[Finding]:
         if (drop := report.metrics.get(f"{name}/drop")) and drop.value:
             headline += f", {abs(drop.value) * 100:.1f} points {'below' if drop.value > 0 else 'above'} clean"
         pair = max(report.sets[name].confused_pairs, key=lambda pair: pair.count, default=None)
-        yield Finding(f"{headline}.", f'It most often takes "{pair.label}" for "{pair.prediction}".' if pair else "")
+        yield Headline(f"{headline}.", f'It most often takes "{pair.label}" for "{pair.prediction}".' if pair else "")
 
 
-def _groups(report: Report) -> Iterator[Finding]:
+def _groups(report: Report) -> Iterator[Headline]:
     for scenario in wording.scenarios(report):
         prefix = f"clean/group/{scenario}"
         certified, attacked = _shown(report, f"{prefix}/certified"), _shown(report, f"{prefix}/attacked")
@@ -153,4 +153,4 @@ def _groups(report: Report) -> Iterator[Finding]:
         group = report.sets["clean"].groups.get(scenario)
         if group and (pairs := weakest_pairs(group)) and (pair := pairs[0]).reached:
             sentences.append(f'The weakest pair is "{pair.source}" as "{pair.target}" ({pair.reached} of {pair.n}).')
-        yield Finding(f"In the {scenario} scenario the attacker {loses}.", " ".join(sentences))
+        yield Headline(f"In the {scenario} scenario the attacker {loses}.", " ".join(sentences))

@@ -3,21 +3,28 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from robustlit.corruptions import PERTURBATIONS, perturb
 from robustlit.data import ImageSet, load_perturbations
-from robustlit.evaluation.figures import figure
 from robustlit.evaluation.processes import Processes
-from robustlit.evaluation.report import Figure, PerturbationDetails
+from robustlit.evaluation.report import PerturbationDetails
+from robustlit.measures import Estimate
 from robustlit.metrics import ALEXNET_FLIPS, bounded_mean, flip_shares, top_five_distances
 from robustlit.progress import progress_bar
 from robustlit.settings.data import SourceSettings
 
 _LARGEST = {"flip_probability": 1, "top5_distance": 18, "accuracy": 1}
 _FRAMES = 32
+
+
+class Stability(NamedTuple):
+    figures: dict[str, Estimate]
+    """Under keys that follow ``perturbations/``."""
+    details: PerturbationDetails
 
 
 class Sequences:
@@ -36,24 +43,20 @@ class Sequences:
         partial = not set(PERTURBATIONS) <= set(self.names)
         self.details = PerturbationDetails(source=source, generated=not self.published, partial=partial)
 
-    def figures(
-        self, network: nn.Module, processes: Processes, *, batch_size: int, imagenet: bool
-    ) -> dict[str, Figure]:
-        """Under keys that follow ``perturbations/``. Only on all of ImageNet's classes is there an mFR."""
+    def measure(self, network: nn.Module, processes: Processes, *, batch_size: int, imagenet: bool) -> Stability:
+        """Only on all of ImageNet's classes is there an mFR."""
         shares = processes.gather(lambda: self._measure(network, processes, max(batch_size // _FRAMES, 1)))
         figures = {}
         for name in self.names:
             for measure, most in _LARGEST.items():
                 values = sorted(value for share in shares for value in share.get((name, measure), ()))
-                figures[f"{name}/{measure}"] = figure(
-                    bounded_mean(torch.tensor(values, dtype=torch.float64), most=most)
-                )
+                figures[f"{name}/{measure}"] = bounded_mean(torch.tensor(values, dtype=torch.float64), most=most)
         if flips := {name: figures[f"{name}/flip_probability"] for name in self.names if name in PERTURBATIONS}:
             n = min(flip.n for flip in flips.values())
-            figures["mean_flip_probability"] = Figure(value=fmean(flip.value for flip in flips.values()), n=n)
+            figures["mean_flip_probability"] = Estimate(value=fmean(flip.value for flip in flips.values()), n=n)
             if imagenet and self.covered == len(self.clean.classes):
-                figures["mfr"] = Figure(value=fmean(f.value / ALEXNET_FLIPS[name] for name, f in flips.items()), n=n)
-        return figures
+                figures["mfr"] = Estimate(value=fmean(f.value / ALEXNET_FLIPS[name] for name, f in flips.items()), n=n)
+        return Stability(figures, self.details)
 
     @torch.no_grad()
     def _measure(self, network: nn.Module, processes: Processes, step: int) -> dict[tuple[str, str], list[float]]:

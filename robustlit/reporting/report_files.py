@@ -24,7 +24,8 @@ def write_report(report: Report, out: Path) -> None:
         write_text(out / PICTURES_FILE, json.dumps([picture.model_dump() for picture in report.pictures]))
     else:
         (out / PICTURES_FILE).unlink(missing_ok=True)
-    write_text(out / REPORT_FILE, json.dumps(report.model_dump(mode="json", by_alias=True), indent=1) + "\n")
+    tree = {"schema": report.schema_version} | report.model_dump(mode="json", by_alias=True)  # the format comes first
+    write_text(out / REPORT_FILE, json.dumps(tree, indent=1) + "\n")
 
 
 def read_report(path: Path | str) -> Report:
