@@ -1,5 +1,6 @@
 """The elementwise work that dominates a training step, with gradients written out to make few passes over memory."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,11 @@ _where_positive = torch.ops.aten.threshold_backward
 _where_between = torch.ops.aten.hardtanh_backward
 
 
+def _reusing(operator: Callable[..., Tensor], *arguments: Any, **buffer: Tensor) -> Tensor:
+    """Write into the buffer, unless compiling: the compiler plans its own, and in torch 2.11 refuses channels-last."""
+    return operator(*arguments) if torch.compiler.is_compiling() else operator(*arguments, **buffer)
+
+
 class _BoxRelu(Function):
     """With h half the upper end, the new centre is max(h, centre) and the new radius min(h, radius)."""
 
@@ -21,7 +27,7 @@ class _BoxRelu(Function):
     def forward(ctx: Any, centre: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
         half = torch.lerp(centre, radius, 0.5).relu_()
         new_centre = torch.maximum(half, centre)
-        new_radius = torch.minimum(half, radius, out=half)
+        new_radius = _reusing(torch.minimum, half, radius, out=half)
         ctx.save_for_backward(new_centre, new_radius)
         return new_centre, new_radius
 
@@ -30,9 +36,10 @@ class _BoxRelu(Function):
     def backward(ctx: Any, by_centre: Tensor, by_radius: Tensor) -> tuple[Tensor, Tensor]:
         centre, radius = ctx.saved_tensors
         shared = torch.lerp(by_centre, by_radius, 0.5)
-        _where_positive.grad_input(shared, centre, 0, grad_input=shared)
+        shared = _reusing(_where_positive, shared, centre, 0, grad_input=shared)
         active = torch.sub(centre, radius).sign_()
-        return torch.lerp(shared, by_centre, active, out=torch.empty_like(centre)), shared.lerp_(by_radius, active)
+        by_centre = _reusing(torch.lerp, shared, by_centre, active, out=torch.empty_like(centre))
+        return by_centre, shared.lerp_(by_radius, active)
 
 
 @fusable
@@ -56,8 +63,9 @@ class _ThroughRelu(Function):
         by_intercept = _weighted_sum(by_constant, scratch)
         by_upper = scratch.mul_(by_rows).sum(dim=1, keepdim=True)
         by_lower = (rows.relu() * by_rows).sum_to_size(lower.shape) if ctx.needs_input_grad[1] else None
-        torch.mul(by_rows, upper - lower, out=scratch).addcmul_(_per_row(by_constant, rows), intercept[:, None])
-        _where_between.grad_input(scratch, rows, -torch.inf, 0, grad_input=scratch)
+        scratch = _reusing(torch.mul, by_rows, upper - lower, out=scratch)
+        scratch.addcmul_(_per_row(by_constant, rows), intercept[:, None])
+        scratch = _reusing(_where_between, scratch, rows, -torch.inf, 0, grad_input=scratch)
         return scratch.addcmul_(by_rows, lower), by_lower, by_upper, by_intercept
 
 
