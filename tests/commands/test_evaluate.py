@@ -40,6 +40,7 @@ def test_a_state_dict_needs_only_its_factory(bars, run):
     network = nn.Sequential(nn.Flatten(), nn.Linear(64, 4))
     torch.save({"model": nn.DataParallel(network).state_dict()}, "mine.pth")
     assert run("evaluate", "mine.pth", "model.factory=nets.py:make", f"data.path={bars.data}", "out=test").status == 0
+    network.cpu()  # DataParallel moves it to a GPU, if there is one
     right = network(torch.from_numpy(bars.arrays["x_test"])).argmax(dim=1).numpy() == bars.arrays["y_test"]
     assert read_report("test").metrics["clean/accuracy"].value == pytest.approx(right.mean())
 

@@ -103,7 +103,7 @@ def test_a_scenario_travels_with_the_checkpoint(bars, run):
 
 
 def test_mce_is_relative_to_the_baseline_that_the_run_trains(bars, run):
-    generated = ("threat=null", "corruptions.source=generated")
+    generated = ("threat=null", "corruptions.source=generated", "trainer.accelerator=cpu")  # a GPU draws other noise
     assert (
         run(
             "train", bars.recipe, *QUICK, "method=standard", *generated, "corruptions.baseline=standard", "out=a"

@@ -26,7 +26,7 @@ def with_optimizer(net):
 
 LAYOUTS = {
     "bare": lambda net: net.state_dict(),
-    "data parallel": lambda net: nn.DataParallel(net).state_dict(),
+    "data parallel": lambda net: nn.DataParallel(copy.deepcopy(net)).state_dict(),
     "compiled, in parallel": lambda net: prefixed("module._orig_mod.", net),
     "under 'module'": lambda net: {"module": net.state_dict()},
     "with its optimizer": with_optimizer,
