@@ -2,8 +2,9 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,6 +30,33 @@ def in_eval_mode(network: nn.Module) -> Iterator[None]:
     finally:
         if switches:
             _switch(network, modes)
+
+
+@contextmanager
+def as_deployed(network: nn.Module) -> Iterator[None]:
+    """Eval mode at full precision, without gradients. Every mode and switch is put back afterwards."""
+    with _without_tf32(), in_eval_mode(network), torch.autocast(device_of(network).type, enabled=False):
+        yield
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """torch has an old and a new set of switches. Reading an old one, as ``cudnn.flags`` does, fails if they differ."""
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    kernels = (backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv)
+    with ExitStack() as restore:
+        for kernel in kernels:
+            restore.callback(setattr, kernel, "fp32_precision", kernel.fp32_precision)
+        with suppress(RuntimeError):  # they differ already
+            restore.callback(torch._C._set_cudnn_allow_tf32, cudnn.allow_tf32)
+            torch._C._set_cudnn_allow_tf32(False)
+        with suppress(RuntimeError):
+            restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        for kernel in kernels:
+            kernel.fp32_precision = "ieee"
+        yield
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from robustlit.attacks.suites import run_fgsm, run_pgd, run_probe, run_strong
 from robustlit.attacks.victim import Victim
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError
-from robustlit.modes import in_eval_mode
+from robustlit.modes import as_deployed
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Threat
 
@@ -114,7 +114,7 @@ def predict(victim: Victim, batch: Batch, *, seed: int) -> Tensor:
     """(N,) the answers by which attacks are judged: for a random network, its most frequent class."""
     if not len(batch.images):
         return torch.zeros_like(batch.labels)
-    with in_eval_mode(victim.network):
+    with as_deployed(victim.network):
         return Oracle(victim, batch.images, draws=1, seed=seed).judge(batch.images, batch.indices)
 
 
@@ -138,7 +138,7 @@ def carry_out(
     _check(batch, wins, threat)
     if not wins.any():
         return None
-    with in_eval_mode(victim.network):
+    with as_deployed(victim.network):
         device = batch.images.device
         # Copies, as autograd refuses tensors that were made in inference mode.
         batch = Batch(*(tensor.detach().to(device, copy=True) for tensor in batch))

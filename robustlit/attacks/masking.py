@@ -16,7 +16,7 @@ from robustlit.attacks.square import square
 from robustlit.attacks.suites import descend, one_by_one, see_through
 from robustlit.attacks.victim import Victim
 from robustlit.data.imageset import Batch
-from robustlit.modes import in_eval_mode
+from robustlit.modes import as_deployed
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Linf, Threat
 
@@ -86,7 +86,7 @@ def check_masking(
 
 
 def _symptoms(victim: Victim, batch: Batch, threat: Threat, settings: AttackSettings, seed: int) -> _Symptoms:
-    with in_eval_mode(victim.network):
+    with as_deployed(victim.network):
         batch = Batch(*(tensor.detach().to(batch.images.device, copy=True) for tensor in batch))
         oracle = Oracle(Victim(victim.network), batch.images, draws=settings.draws, seed=seed, mends=False)
         scores = oracle.scores(batch.images, batch.indices, ("masking",))

@@ -12,7 +12,7 @@ from robustlit.attacks.oracle import Oracle
 from robustlit.attacks.victim import Victim
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError, nearest
-from robustlit.modes import in_eval_mode
+from robustlit.modes import as_deployed
 from robustlit.scenario import Game
 from robustlit.seeding import derive_seed
 from robustlit.threat import Threat
@@ -127,7 +127,7 @@ def _play(
 
 
 def _md_losses(victim: Victim, batch: Batch, targets: Tensor, threat: Threat, *, step: bool, seed: int) -> Tensor:
-    with in_eval_mode(victim.network):
+    with as_deployed(victim.network):
         oracle = Oracle(victim, batch.images.clone(), draws=8, seed=seed)
         before = oracle.scores(batch.images, batch.indices, ("team",))
         values = torch.zeros_like(before)

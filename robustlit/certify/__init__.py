@@ -3,10 +3,10 @@
 from robustlit.certify.capture import UnsupportedNetwork
 from robustlit.certify.certificate import ABSTAIN, Certificate
 from robustlit.certify.engine import BoundEngine, Bounds, Interval
-from robustlit.certify.exactness import as_deployed
 from robustlit.certify.selection import make_engine
 from robustlit.certify.smoothing import SmoothedClassifier, check_radii, write_cohen_log
 from robustlit.certify.verifier import CASCADE, Verifier
+from robustlit.modes import as_deployed
 
 __all__ = [
     "ABSTAIN",

@@ -12,10 +12,10 @@ from robustlit.certify.capture import UnsupportedNetwork
 from robustlit.certify.capture.graph import fold_scales, run
 from robustlit.certify.certificate import Certificate
 from robustlit.certify.engine import Pairs
-from robustlit.certify.exactness import as_deployed
 from robustlit.certify.probe import Probe
 from robustlit.certify.selection import make_engine
 from robustlit.errors import InputError, nearest
+from robustlit.modes import as_deployed
 from robustlit.settings.certify import BoundMethod, EngineName
 from robustlit.threat import Threat
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy.optimize import brentq
 
-from robustlit.attacks import Victim, attack, mistakes, training_pgd
+from robustlit.attacks import Victim, attack, check_masking, mistakes, predict, training_pgd
 from robustlit.attacks.baselines import count_passes
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError
@@ -251,3 +251,16 @@ def test_the_published_network_keeps_its_published_accuracy(wong_kolter, real_da
 def test_a_cut_graph_is_called_out(mlp, behind):
     with pytest.warns(UserWarning, match="no gradients"):
         run(mlp, network=behind(mlp.network, torch.Tensor.detach))
+
+
+def test_attacks_face_the_network_at_the_precision_of_its_certificates(mlp):
+    """cuDNN convolves in TF32 unless told not to, and a win there may be none in float32."""
+    victim, settings, seen = Victim(mlp.network), AttackSettings(steps=2, queries=2), set()
+    convolutions = torch.backends.cudnn.conv
+    mlp.network.register_forward_hook(lambda _, __, logits: seen.add((logits.dtype, convolutions.fp32_precision)))
+    before = convolutions.fp32_precision
+    with torch.autocast("cpu"):
+        attack(victim, mlp.batch, mlp.wins, LINF, settings, seed=0)
+        predict(victim, mlp.batch, seed=0)
+        check_masking(victim, mlp.batch, LINF, settings, seed=0)
+    assert seen == {(torch.float32, "ieee")} and convolutions.fp32_precision == before

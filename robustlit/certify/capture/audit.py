@@ -12,9 +12,9 @@ from robustlit.certify.capture.refusals import OnlyForTraining, unboundable
 from robustlit.certify.capture.rules import translate
 from robustlit.certify.capture.state import state_read_by
 from robustlit.certify.capture.tape import Tape, are_logits, record
-from robustlit.certify.exactness import as_deployed, probe_images
+from robustlit.certify.exactness import probe_images
 from robustlit.models.checks import batch_sizes_of
-from robustlit.modes import device_of, keeping_random_state
+from robustlit.modes import as_deployed, device_of, keeping_random_state
 from robustlit.randomness import global_states, randomness_of
 
 _LARGEST_BATCH = 512

@@ -13,11 +13,12 @@ from robustlit.certify.capture import Capture, UnsupportedNetwork
 from robustlit.certify.capture.graph import Graph, fold_scales, is_relu_network, neurons, run, structure, with_constants
 from robustlit.certify.capture.refusals import MISMATCH
 from robustlit.certify.engine import BoundEngine, Bounds, Interval, Pairs, margin_spec
-from robustlit.certify.exactness import aligned, as_deployed, probe_images, same_logits
+from robustlit.certify.exactness import aligned, probe_images, same_logits
 from robustlit.certify.lirpa.conversion import convert, link
 from robustlit.certify.lirpa.repairs import measure_first_layers
 from robustlit.certify.lirpa_bridge import kind, perturbed, quietly
 from robustlit.certify.published import relaxed_range
+from robustlit.modes import as_deployed
 from robustlit.settings.certify import BoundMethod
 from robustlit.threat import Threat
 

@@ -11,7 +11,7 @@ from robustlit.certify.capture import Capture, UnsupportedNetwork
 from robustlit.certify.capture.graph import Conv, Foreign, Graph, Relu, fold_scales, neurons, output_of
 from robustlit.certify.capture.refusals import MISMATCH
 from robustlit.certify.engine import BoundEngine, Bounds, Interval, Pairs
-from robustlit.certify.exactness import as_deployed, probe_images, same_logits
+from robustlit.certify.exactness import probe_images, same_logits
 from robustlit.certify.heap import keep_freed_memory
 from robustlit.certify.native.alpha import alpha_crown
 from robustlit.certify.native.backward import Backward, Relaxation
@@ -21,7 +21,7 @@ from robustlit.certify.native.intervals import propagate
 from robustlit.certify.native.rounding import replay
 from robustlit.certify.native.windows import Groups, Rows
 from robustlit.errors import InputError
-from robustlit.modes import device_of, keeping_random_state
+from robustlit.modes import as_deployed, device_of, keeping_random_state
 from robustlit.settings.certify import BoundMethod
 from robustlit.threat import Threat
 

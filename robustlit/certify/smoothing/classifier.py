@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from robustlit.certify.certificate import ABSTAIN, Certificate
-from robustlit.certify.exactness import as_deployed
 from robustlit.certify.smoothing.reach import check_radii, make_test, sigma_in_norm
 from robustlit.certify.smoothing.runner import Runner, resolve_precision
 from robustlit.certify.smoothing.voting import Ballot, default_batch_size
 from robustlit.errors import InputError
 from robustlit.models.checks import weights_digest
-from robustlit.modes import keeping_random_state, seeded_globally
+from robustlit.modes import as_deployed, keeping_random_state, seeded_globally
 from robustlit.seeding import Draws, derive_seed
 from robustlit.settings.certify import CertifySettings, Precision
 from robustlit.threat import Threat
