@@ -15,8 +15,9 @@ from lightning import Trainer
 from torch import Tensor, nn
 
 from benchmarks.harness import argument_parser, print_table
+from benchmarks.passes import count_passes
 from robustlit.attacks import Outcome, Victim, attack, reach
-from robustlit.attacks.baselines import count_passes, every_target, one_search, random_target
+from robustlit.attacks.baselines import every_target, one_search, random_target
 from robustlit.attacks.teams import STRATEGIES, attempt_costs, attempts_to_win, success_prior
 from robustlit.certify import Verifier
 from robustlit.data import Batch, ImageSet, load_test_set, load_training_sets, pin_splits

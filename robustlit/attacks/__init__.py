@@ -6,7 +6,7 @@ from robustlit.attacks.losses import md, mdmax, mdmul, mdtrain
 from robustlit.attacks.masking import Sign, check_masking
 from robustlit.attacks.outside import CustomAttack
 from robustlit.attacks.training import training_pgd
-from robustlit.attacks.victim import Victim, is_random
+from robustlit.models.classifier import Classifier as Victim
 
 __all__ = [
     "MOST_JUDGEMENTS",
@@ -17,7 +17,6 @@ __all__ = [
     "Victim",
     "attack",
     "check_masking",
-    "is_random",
     "md",
     "mdmax",
     "mdmul",

@@ -10,11 +10,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from robustlit.models.classifier import FAR
+
 Loss = Callable[[Tensor, Tensor, Tensor], Tensor]
 """``(logits, targets, rivals) -> (N,)``."""
 
-FAR = 1e30
-"""Stands in for an infinite logit, as differences of infinities are NaN."""
 
 _SMALLEST_DEFICIT = 1e-30
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from robustlit.analysis import Goal, Record
 from robustlit.attacks import losses
 from robustlit.attacks.api import mistakes
 from robustlit.attacks.gradient import fgsm, pgd
@@ -13,9 +14,10 @@ from robustlit.attacks.ledger import Ledger
 from robustlit.attacks.oracle import Oracle
 from robustlit.attacks.pursuit import Pursuit
 from robustlit.attacks.square import square
+from robustlit.attacks.stages import Attack
 from robustlit.attacks.suites import descend, one_by_one, see_through
-from robustlit.attacks.victim import Victim
 from robustlit.data.imageset import Batch
+from robustlit.models.classifier import Classifier
 from robustlit.modes import as_deployed
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Linf, Threat
@@ -50,7 +52,7 @@ class _Symptoms(NamedTuple):
 
 
 def check_masking(
-    victim: Victim, batch: Batch, threat: Threat, settings: AttackSettings, *, seed: int, at_once: int | None = None
+    victim: Classifier, batch: Batch, threat: Threat, settings: AttackSettings, *, seed: int, at_once: int | None = None
 ) -> list[Sign]:
     """Five checks on a sample of clean images; about 64 are enough. None if there are no images or eps is 0.
 
@@ -60,6 +62,8 @@ def check_masking(
     """
     if not len(batch.images) or threat.eps == 0:
         return []
+    base = victim if not (victim.sigma or victim.judge) else Classifier(victim.network, traits=victim.traits)
+    victim = base if base.traits.classes else base.probed(batch.images)
     size = at_once or len(batch.images)
     parts = [
         _symptoms(victim, batch.rows(slice(start, start + size)), threat, settings, seed)
@@ -85,23 +89,24 @@ def check_masking(
     ]
 
 
-def _symptoms(victim: Victim, batch: Batch, threat: Threat, settings: AttackSettings, seed: int) -> _Symptoms:
+def _symptoms(victim: Classifier, batch: Batch, threat: Threat, settings: AttackSettings, seed: int) -> _Symptoms:
     with as_deployed(victim.network):
-        batch = Batch(*(tensor.detach().to(batch.images.device, copy=True) for tensor in batch))
-        oracle = Oracle(Victim(victim.network), batch.images, draws=settings.draws, seed=seed, mends=False)
+        oracle = Oracle(victim, batch.images, draws=settings.draws, seed=seed)
         scores = oracle.scores(batch.images, batch.indices, ("masking",))
-        wins = mistakes(scores.argmax(dim=1), oracle.traits.classes)
+        wins = mistakes(scores.argmax(dim=1), victim.traits.classes)
+
+        def afresh(rows: Tensor, within: Threat) -> Ledger:
+            goal = Goal(wins & rows[:, None])
+            return Ledger(Record(victim, batch, within, [goal], seed=seed), goal, draws=settings.draws, mends=False)
 
         def broken(plan: Callable[[Ledger], None], rows: Tensor, within: Threat = threat) -> Tensor:
-            ledger = Ledger(oracle, batch, wins & rows[:, None], within, every_pair=False)
-            if rows.any():
-                ledger.try_images()
-                plan(ledger)
-                ledger.close()
+            if not rows.any():
+                return rows
+            Attack("masking", plan).pursue(ledger := afresh(rows, within))
             return rows & ~ledger.open.any(dim=1)
 
         everything = torch.ones_like(wins[:, 0])
-        flat, invalid = _useless_gradients(Ledger(oracle, batch, wins, threat, every_pair=False))
+        flat, invalid = _useless_gradients(afresh(everything, threat))
         standing = ~broken(_many_steps, everything)
         by_one_step, by_queries = broken(_one_step, standing), broken(_queries, standing)
         by_aids = broken(_aided, standing)

@@ -48,7 +48,7 @@ def run_custom(ledger: Ledger, functions: Sequence[CustomAttack], settings: Atta
             attacked |= _call(ledger, function, wins, name_of(function))
     if functions and settings.suite == "none":
         with ledger.set_aside(attacked | unreachable(ledger) if ledger.every_pair else attacked):
-            ledger.stood_in |= ledger.open.any(dim=1)
+            ledger.record.tallies["stood in", ""] += ledger.open.any(dim=1)
             run_pgd(ledger, settings)
 
 
@@ -69,7 +69,7 @@ def autoattack_version(*, classes: int, random: bool) -> tuple[str, list[str]]:
 
 def run_autoattack(ledger: Ledger, settings: AttackSettings) -> None:
     """AutoAttack has no goal but a mistake, so every other goal gets ``strong``."""
-    if ledger.oracle.victim.sigma:
+    if ledger.oracle.classifier.sigma:
         raise InputError("attack.suite=autoattack cannot attack a smoothed classifier; use attack.suite=strong")
     ball = Ball.needed(ledger.threat, by="attack.suite=autoattack")
     if not ball.clip:
@@ -80,7 +80,7 @@ def run_autoattack(ledger: Ledger, settings: AttackSettings) -> None:
         from pyautoattack import AutoAttack
     except ImportError:
         raise InputError("attack.suite=autoattack needs: pip install 'robustlit[autoattack]'") from None
-    traits = ledger.oracle.traits
+    traits = ledger.oracle.classifier.traits
     version, left_out = autoattack_version(classes=traits.classes, random=traits.random)
 
     def official(network: nn.Module, images: Tensor, labels: Tensor, wins: Tensor, threat: Threat) -> Tensor:
@@ -99,7 +99,7 @@ def run_autoattack(ledger: Ledger, settings: AttackSettings) -> None:
     ordinary = untargeted(ledger) & ~ledger.wins.gather(1, ledger.batch.labels[:, None])
     attacked = _call(ledger, official, ledger.open & ordinary, AUTOATTACK)
     with ledger.set_aside(attacked):  # so that their figure stays the official one
-        ledger.stood_in |= (ledger.open & ordinary).any(dim=1)
+        ledger.record.tallies["stood in", ""] += (ledger.open & ordinary).any(dim=1)
         run_strong(ledger, settings)
 
 
@@ -130,7 +130,7 @@ def _call(ledger: Ledger, function: CustomAttack, wins: Tensor, name: str) -> Te
             *(name, int((~legal).sum()), len(rows), threat),
         )
     examples = torch.where(per_row(threat.contains(examples, around=images), images), examples, moved)
-    ledger.offered[name][rows] += 1
-    ledger.thrown_out[name][rows[~legal]] += 1
+    ledger.record.tallies["offered", name][rows] += 1
+    ledger.record.tallies["thrown out", name][rows[~legal]] += 1
     ledger.submit(rows[legal], examples[legal], name)
     return wins.index_fill(0, rows[~legal], False)

@@ -52,6 +52,7 @@ class Pursuit:
     def read(self, points: Tensor, step: int, *, softness: float = 0.0, behind_stem: bool = False) -> Reading:
         """The gradient is that of the parameters: zero where the network or the threat has none."""
         images = self.region.render(points)
+        self.ledger.record.tallies["gradients", ""][self.rows] += 1
         reading = self.oracle.read(
             images,
             self.indices,

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from robustlit.attacks.api import attack, mistakes, predict
 from robustlit.attacks.outside import CustomAttack, name_of
-from robustlit.attacks.victim import Victim
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError, nearest
+from robustlit.models.classifier import Classifier
 from robustlit.modes import device_of
 from robustlit.settings.attack import AttackSettings
 from robustlit.settings.model import ModelSettings
@@ -61,7 +61,7 @@ class RobustmlModel(robustml.model.Model):
         if not threat.clip:
             raise InputError("robustml's threat models keep images in [0, 1], so threat.clip must be true")
         self.network, self.threat = network, threat
-        self.victim = Victim(network, sigma)
+        self.victim = Classifier(network, sigma)
         self._dataset = _DATASETS[dataset]() if isinstance(dataset, str) else dataset
         ball = getattr(robustml.threat_model, Ball.needed(threat, by="robustml").symbol)
         self._threat_model = ball(threat.eps, targeted=targeted)

@@ -12,11 +12,10 @@ from robustlit.attacks import losses
 from robustlit.attacks.fab import fab
 from robustlit.attacks.gradient import apgd, blurred, fgsm, finely_softened, pgd, softened
 from robustlit.attacks.ledger import Ledger
-from robustlit.attacks.losses import FAR
-from robustlit.attacks.oracle import Purpose
 from robustlit.attacks.pixelwise import Levels, pixelwise
 from robustlit.attacks.pursuit import Pursuit
 from robustlit.attacks.square import square
+from robustlit.models.classifier import FAR, Purpose
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Ball
 

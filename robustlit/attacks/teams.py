@@ -1,24 +1,59 @@
 """In what order should a team try its (image, target) pairs? The strategies of Lin et al. (NDSS 2024)."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from robustlit.analysis import Goal, Record, Stage
+from robustlit.attacks.ledger import Ledger
 from robustlit.attacks.losses import md
-from robustlit.attacks.oracle import Oracle
-from robustlit.attacks.victim import Victim
+from robustlit.attacks.pursuit import Pursuit
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError, nearest
+from robustlit.models.classifier import Classifier
 from robustlit.modes import as_deployed
 from robustlit.scenario import Game
 from robustlit.seeding import derive_seed
+from robustlit.settings.attack import TeamStrategy
 from robustlit.threat import Threat
 
-STRATEGIES = ("random", "prior", "md_before", "md_after", "prior_md_before", "prior_md_after")
+STRATEGIES = get_args(TeamStrategy)
 """By chance; by the failure rate on validation data; by the MD loss before or after one step; by their product."""
+
+
+@dataclass
+class TeamLosses(Stage):
+    """Notes what a team can know of each pair before trying it: (N, K, 2) MD losses, before and after one step."""
+
+    draws: int = 8
+    name = "team losses"
+
+    def run(self, record: Record) -> None:
+        for goal in (goal for goal in record.goals if goal.every_pair):
+            # The team knows of no proof and no example.
+            blank = Record(record.classifier, record.batch, record.threat, [goal], seed=record.seed)
+            ledger = Ledger(blank, goal, draws=self.draws)
+            losses = record.notes[self.name] = torch.zeros(*goal.classes.shape, 2, device=record.device)
+            for target in goal.classes.any(dim=0).nonzero()[:, 0].tolist():
+                pursuit = Pursuit(ledger, goal.classes & (record.classes == target), md, "team")
+                region, rows = pursuit.region, pursuit.rows
+                before = pursuit.read(region.origin, 0)
+                step = record.threat.eps * region.downhill(before.gradient, region.origin)
+                after = pursuit.scores(points := region.project(region.origin + step))
+                losses[rows, target] = torch.stack([before.loss, md(after, pursuit.targets)], dim=1)
+                if not record.classifier.noisy and (news := record.telling[rows, after.argmax(dim=1)]).any():
+                    record.submit(rows[news], points[news], "team")
+
+
+def costs_by(strategy: str, losses: Tensor, failures: Tensor) -> Tensor:
+    """(N, K): a team tries pairs smallest first. ``failures`` is how often each such pair failed on other images."""
+    costs = failures if strategy.startswith("prior") else torch.ones_like(failures)
+    return costs * losses[..., int(strategy.endswith("after"))] if "md" in strategy else costs
 
 
 def success_prior(reachable: Tensor, labels: Tensor) -> Tensor:
@@ -29,7 +64,7 @@ def success_prior(reachable: Tensor, labels: Tensor) -> Tensor:
 
 def attempt_costs(
     strategy: str,
-    victim: Victim,
+    victim: Classifier,
     batch: Batch,
     targets: Tensor,
     threat: Threat,
@@ -43,15 +78,15 @@ def attempt_costs(
     """
     if strategy not in STRATEGIES:
         raise InputError(f"no team strategy is called {strategy!r}; {nearest(strategy, STRATEGIES)}")
+    if prior is None and strategy.startswith("prior"):
+        raise InputError(f"the team strategy {strategy} needs a prior from validation data")
     targets = targets.to(batch.images.device)
-    costs = torch.ones_like(targets, dtype=torch.float32)
-    if strategy.startswith("prior"):
-        if prior is None:
-            raise InputError(f"the team strategy {strategy} needs a prior from validation data")
-        costs *= 1 - prior.to(costs.device)[batch.labels]
-    if "md" in strategy and targets.any():
-        costs *= _md_losses(victim, batch, targets, threat, step=strategy.endswith("after"), seed=seed)
-    return costs.masked_fill(~targets, torch.inf)
+    with as_deployed(victim.network):
+        record = Record(victim.probed(batch.images), batch, threat, [Goal(targets, every_pair=True)], seed=seed)
+        if "md" in strategy:
+            TeamLosses().run(record)
+    failures = torch.ones_like(targets).float() if prior is None else 1 - prior.to(targets.device)[batch.labels]
+    return costs_by(strategy, record.notes.get(TeamLosses.name, failures), failures).masked_fill(~targets, torch.inf)
 
 
 def attempts_to_win(
@@ -124,24 +159,3 @@ def _play(
             reached[member, target] = True
             filled = progress(reached)
     return attempts
-
-
-def _md_losses(victim: Victim, batch: Batch, targets: Tensor, threat: Threat, *, step: bool, seed: int) -> Tensor:
-    with as_deployed(victim.network):
-        oracle = Oracle(victim, batch.images.clone(), draws=8, seed=seed)
-        before = oracle.scores(batch.images, batch.indices, ("team",))
-        values = torch.zeros_like(before)
-        for pairs in targets.nonzero().split(len(targets)):
-            rows, columns = pairs.unbind(dim=1)
-            goal, scores = one_hot(columns, targets.shape[1]).bool(), before[rows]
-            if step:
-                scores = _after_one_step(oracle, batch.rows(rows), goal, threat)
-            values[rows, columns] = md(scores, goal)
-    return values
-
-
-def _after_one_step(oracle: Oracle, batch: Batch, goal: Tensor, threat: Threat) -> Tensor:
-    region = threat.around(batch.images)
-    reading = oracle.read(batch.images, batch.indices, ("team",), lambda scores, part: md(scores, goal[part]))
-    points = region.project(batch.images + threat.eps * region.downhill(reading.gradient, batch.images))
-    return oracle.scores(points, batch.indices, ("team",))

@@ -5,7 +5,8 @@ from robustlit.certify.certificate import ABSTAIN, Certificate
 from robustlit.certify.engine import BoundEngine, Bounds, Interval
 from robustlit.certify.selection import make_engine
 from robustlit.certify.smoothing import SmoothedClassifier, check_radii, write_cohen_log
-from robustlit.certify.verifier import CASCADE, Verifier
+from robustlit.certify.stages import CASCADE
+from robustlit.certify.verifier import Verifier
 from robustlit.modes import as_deployed
 
 __all__ = [

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-ABSTAIN = -1
+from robustlit.models.classifier import ABSTAIN as ABSTAIN
 
 
 class Certificate(NamedTuple):

@@ -1,12 +1,12 @@
-"""A few gradient steps into each ball. No bound can exceed a margin seen there, so none is spent on one that fell."""
+"""A few gradient steps into each region. No bound can exceed a margin seen there, so none is spent on one that fell."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from robustlit.analysis import Record
 from robustlit.certify.engine import Pairs
-from robustlit.threat import Threat
 
 _STEPS = (1.0, 1.0, 0.5, 0.25)
 """As shares of the radius."""
@@ -15,10 +15,10 @@ _AT_ONCE = 2**17
 
 
 class Probe:
-    """Keeps the logits of the points that it has visited, starting with the images themselves."""
+    """Keeps the logits of the points that it has visited, and gives the record those that look like examples."""
 
-    def __init__(self, network: Callable[[Tensor], Tensor], images: Tensor, logits: Tensor, threat: Threat) -> None:
-        self.network, self.images, self.logits, self.threat = network, images, logits, threat
+    def __init__(self, network: Callable[[Tensor], Tensor], record: Record, logits: Tensor) -> None:
+        self.network, self.record, self.logits = network, record, logits
         self.seen = logits[:, None]
 
     def least(self, pairs: Pairs) -> Tensor:
@@ -31,10 +31,10 @@ class Probe:
 
     def push(self, winners: Tensor, aims: Tensor) -> None:
         """Try to lift one of each image's (N, K) ``aims`` above its winner."""
-        seen = self.logits[:, None].repeat(1, len(_STEPS), 1)
-        for rows in aims.any(dim=1).nonzero()[:, 0].split(max(1, _AT_ONCE // self.images.shape[1:].numel())):
+        seen, pixels = self.logits[:, None].repeat(1, len(_STEPS), 1), self.record.batch.images.shape[1:].numel()
+        for rows in aims.any(dim=1).nonzero()[:, 0].split(max(1, _AT_ONCE // pixels)):
             if len(rows):
-                seen[rows] = self._descend(self.images[rows], winners[rows], aims[rows])
+                seen[rows] = self._descend(rows, winners[rows], aims[rows])
         self.seen = torch.cat([self.seen, seen], dim=1)
 
     def sift(self, pairs: Pairs) -> Pairs:
@@ -42,7 +42,7 @@ class Probe:
         if not len(pairs.rows):
             return pairs
         least = self.least(pairs)
-        safest = least == least.new_zeros(len(self.images)).scatter_reduce(0, pairs.rows, least, "amax")[pairs.rows]
+        safest = least == least.new_zeros(len(self.logits)).scatter_reduce(0, pairs.rows, least, "amax")[pairs.rows]
         rows, winners, losers = pairs.select(safest)
         aims = torch.zeros_like(self.logits, dtype=torch.bool)
         aims[rows, losers] = True
@@ -50,15 +50,18 @@ class Probe:
         return pairs.select(self.least(pairs) > 0)
 
     @torch.enable_grad()
-    def _descend(self, images: Tensor, winners: Tensor, aims: Tensor) -> Tensor:
-        region = self.threat.around(images)
-        points, seen = region.origin.clone().requires_grad_(), []
+    def _descend(self, rows: Tensor, winners: Tensor, aims: Tensor) -> Tensor:
+        record, seen = self.record, []
+        region = record.threat.around(record.batch.images[rows])
+        points = region.origin.clone().requires_grad_()
         logits = self.network(region.render(points))
         for step in _STEPS:
             lift = logits.masked_fill(~aims, -torch.inf).amax(dim=1).sum() - logits.gather(1, winners[:, None]).sum()
             slope = torch.autograd.grad(-lift, points, allow_unused=True)[0] if lift.requires_grad else None
             move = region.downhill(torch.zeros_like(points) if slope is None else slope, points.detach())
-            points = region.project(points.detach() + step * self.threat.eps * move).requires_grad_()
+            points = region.project(points.detach() + step * record.threat.eps * move).requires_grad_()
             logits = self.network(region.render(points))
             seen.append(logits.detach())
+            if (news := record.telling[rows, logits.argmax(dim=1)]).any():
+                record.submit(rows[news], points[news], "probe")
         return torch.stack(seen, dim=1)

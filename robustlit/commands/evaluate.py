@@ -48,7 +48,7 @@ def evaluate(model: str, request: Request, *, reuse: bool = False) -> Report:
 
     loaded, evaluator = _prepare(source, config, reused=bool(others))
     refuse_idle_claims(evaluator)
-    evaluator.check(loaded.network)
+    evaluator.check(loaded.network, None if fabric.strategy.launcher else fabric.device)
     run = Run.of_evaluation(config, loaded, evaluator, others=others)
     settings, name = run.identity.config, f"evaluate-{Path(model).stem}"
     with (

@@ -34,7 +34,8 @@ _INCIDENTAL = (
 _FILES = ("data.path", "shifts.*.path", "corruptions.source", "corruptions.baseline", "perturbations.source")
 # Where these name a user's code, the same holds. The first kind decides the weights, and the second the figures.
 _TRAINING_CODE = ("model.factory", "model.name", "method.name", "threat.name", "trainer.callbacks.*.name")
-_MEASURING_CODE = ("attack.custom", "threat.name", "evaluation.stages.*.name", "metrics.*.name")
+_ATTACK_CODE = ("attack.custom.*", "attack.custom.*.name", "evaluation.stages.*.name")
+_MEASURING_CODE = (*_ATTACK_CODE, "threat.name", "metrics.*.name")
 _CODE = (*_TRAINING_CODE, *_MEASURING_CODE, "data.name", "shifts.*.name")
 _PLACES = (*_FILES, "data.root", "shifts.*.root", "claims.*.data")
 
@@ -161,7 +162,13 @@ def _content(images: ImageSet) -> str:
 
 
 def _references(patterns: Sequence[str], flat: Mapping[tuple[str, ...], Any]) -> dict[tuple[str, ...], str]:
-    return {key: value for key, value in flat.items() if is_reference(value) and _is_among(key, patterns)}
+    """Only the very keys count: below them are the settings of that code."""
+    depths = {pattern: pattern.count(".") + 1 for pattern in patterns}
+    return {
+        key: value
+        for key, value in flat.items()
+        if is_reference(value) and _is_among(key, [pattern for pattern in depths if depths[pattern] == len(key)])
+    }
 
 
 def _code_under(patterns: Sequence[str], config: Mapping[str, Any]) -> Hashes:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from robustlit.attacks.outside import AUTOATTACK, autoattack_version, refuse_mostly_thrown_out
+from robustlit.attacks.stages import Attack
 from robustlit.attacks.suites import BUDGETS
 from robustlit.evaluation.escalation import family_of
 from robustlit.evaluation.loop import Loop
@@ -30,25 +31,31 @@ def attack_details(
         OutsideAttack(name=name, points=int(offered[:, column].sum()), thrown_out=int(thrown_out[:, column].sum()))
         for column, name in enumerate(plan.outside_attacks)
     ]
+    listed = bool(plan.settings.evaluation.stages)
     parts = [] if settings.suite in ("none", AUTOATTACK) else [_own_suite(settings.suite, settings)]
+    if listed:  # the outside attacks among them are named below
+        parts = [stage.name for stage in plan.attacks if not (isinstance(stage, Attack) and stage.is_outside)]
     if escalated := [step for step in escalations if step.escalated_to]:
         parts[0] += f" escalated to {escalated[0].escalated_to} on {', '.join(step.set for step in escalated)}"
     for attack in outside:
-        name = _autoattack(loop) if attack.name == settings.suite == AUTOATTACK else f"custom {attack.name}"
+        name = _autoattack(loop) if attack.name == AUTOATTACK else f"custom {attack.name}"
         parts.append(
             name + f" ({attack.thrown_out:,} of {attack.points:,} points thrown out)" * bool(attack.thrown_out)
         )
-    if settings.suite == AUTOATTACK and plan.games:
+    if AUTOATTACK in plan.outside_attacks and plan.games:
         parts.append(f"{_own_suite('strong', settings)} for the scenarios")
     if stood_in:
-        stand_in = _own_suite("pgd" if settings.suite == "none" else "strong", settings)
+        stand_in = _own_suite("strong" if AUTOATTACK in plan.outside_attacks else "pgd", settings)
         parts.append(f"{stand_in} on {stood_in:,} {'image' if stood_in == 1 else 'images'}")
-    ran = " + ".join(parts)
+    # The suites' own searches go far past it, but these figures would be taken for one attack's alone.
+    if (listed or settings.suite not in BUDGETS) and any("probe" in found.broken_by for found in measured):
+        parts.append("probe")
+    ran, suite = " + ".join(parts), "stages" if listed else settings.suite
     return AttackDetails(
-        suite=settings.suite,
+        suite=suite,
         eps=threat.eps,
         masking=list(masking),
-        ran=None if ran == settings.suite else ran,
+        ran=None if ran == suite else ran,
         outside=outside,
         escalations=list(escalations),
     )
@@ -84,7 +91,7 @@ def _autoattack(loop: Loop) -> str:
 
 def _autoattack_words(loop: Loop, named: NamedSet) -> Iterator[str]:
     examiner = loop.examiner(named.images.competing)
-    version, left_out = autoattack_version(classes=len(examiner.competing), random=examiner.random)
+    version, left_out = autoattack_version(classes=len(examiner.competing), random=examiner.classifier.traits.random)
     yield f"reduced {AUTOATTACK}" if left_out else AUTOATTACK
     if notes := [f"{version} version"] * (version != "standard") + [f"without {name}" for name in left_out]:
         yield f"({', '.join(notes)})"

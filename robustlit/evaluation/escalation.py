@@ -7,10 +7,14 @@ sample. So batches, processes and interruptions change nothing.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 
-from robustlit.evaluation.examiner import Prospects, Stage
+from robustlit.analysis import Record
+from robustlit.evaluation.examiner import Harder
 from robustlit.evaluation.loop import Loop
 from robustlit.evaluation.report import Escalation, Picture
 from robustlit.evaluation.results import SetResults, Verdicts
@@ -22,6 +26,26 @@ SAMPLES = (64, 192)
 WORTHWHILE = 0.01
 """How far the sample must say that some attacked figure will drop."""
 FEWEST_FALLEN = 2
+
+
+class Prospects(NamedTuple):
+    """What a further attack could change. Its G goals are any mistake, and each of the other games."""
+
+    posed: NDArray[np.bool_]
+    """(N, G) the image takes part in that game."""
+    undecided: NDArray[np.bool_]
+    """(N, G) the goal is neither met nor ruled out."""
+    pairs_left: NDArray[np.bool_]
+    """(N,) the same holds of a pair that a team or the risk matrix needs."""
+
+    @classmethod
+    def of(cls, record: Record) -> "Prospects":
+        goals = [goal for goal in record.goals if not goal.every_pair]
+        pairs = record.asking(record.threat, [goal for goal in record.goals if goal.every_pair])
+        posed = torch.stack([goal.classes.any(dim=1) for goal in goals], dim=1)
+        posed[:, 0] = True  # an image that is wrong already counts in the accuracy too
+        undecided = torch.stack([(record.unmet(goal) & ~record.ruled_out).any(dim=1) for goal in goals], dim=1)
+        return cls(*(flags.cpu().numpy() for flags in (posed, undecided, pairs.open.any(dim=1) & record.moved)))
 
 
 def family_of(named: NamedSet) -> str:
@@ -40,8 +64,8 @@ class Escalator:
         """What was decided for each set whose figures had room to drop. Every process must call this."""
         plan, suite = self.loop.plan, self.loop.suite
         # Noise has already averaged away what the stronger searches look for, and makes each many times as dear.
-        noisy = plan.sigma or self.loop.examiner(suite.clean.images.competing).random
-        if plan.settings.attack.suite != "pgd" or not plan.attacked_threat or noisy:
+        noisy = self.loop.examiner.clean.classifier.noisy
+        if plan.settings.attack.suite != "pgd" or plan.settings.evaluation.stages or not plan.attacks or noisy:
             return []
         families: dict[str, list[NamedSet]] = defaultdict(list)
         for named in suite.sets:
@@ -60,7 +84,7 @@ class Escalator:
         survivors.sort(key=lambda row: derive_seed(seed, "escalation", *keys[row]))
 
         for start, stop in pairwise((0, *SAMPLES)):
-            self._revisit(sets, survivors[start:stop], "probe")
+            self._revisit(sets, survivors[start:stop], "trial")
             now, sampled = self._prospects(sets), min(stop, len(survivors))
             fallen = before.undecided & ~now.undecided
             expected = fallen.sum(axis=0) * len(survivors) / sampled
@@ -80,7 +104,7 @@ class Escalator:
             fell_in_all=int(fallen.any(axis=1).sum()),
         )
 
-    def _revisit(self, sets: Sequence[NamedSet], rows: Sequence[int], stage: Stage) -> None:
+    def _revisit(self, sets: Sequence[NamedSet], rows: Sequence[int], stage: Harder) -> None:
         """``rows`` count through the sets' measures, end to end."""
         earlier, start = {}, 0
         for named in sets:
@@ -91,8 +115,8 @@ class Escalator:
         self.pictures += pictures
 
     def _prospects(self, sets: Sequence[NamedSet]) -> Prospects:
-        parts = [self.loop.examiner(named.images.competing).prospects(self._measures(named)) for named in sets]
-        return Prospects(*map(np.concatenate, zip(*parts, strict=True)))
+        records = (self.loop.examiner(named.images.competing).restored(self._measures(named)) for named in sets)
+        return Prospects(*map(np.concatenate, zip(*map(Prospects.of, records), strict=True)))
 
     def _measures(self, named: NamedSet) -> Verdicts:
         measures = self.results[named.name].verdicts

@@ -19,6 +19,7 @@ from robustlit.evaluation import baselines, sanity
 from robustlit.evaluation.assembly import assemble, versions, write_results
 from robustlit.evaluation.attack_record import attack_details, thrown_out_warnings
 from robustlit.evaluation.escalation import Escalator
+from robustlit.evaluation.examiner import Examiners
 from robustlit.evaluation.journal import PROGRESS_FOLDER, Journal
 from robustlit.evaluation.loop import Loop
 from robustlit.evaluation.perturbations import Sequences
@@ -28,7 +29,7 @@ from robustlit.evaluation.processes import Processes
 from robustlit.evaluation.report import Findings, MaskingSign
 from robustlit.evaluation.sets import EvaluationSets, short_hash
 from robustlit.evaluation.user_metrics import user_metrics
-from robustlit.models import check_network, weights_digest
+from robustlit.models import weights_digest
 from robustlit.modes import device_of, seeded_globally
 from robustlit.seeding import derive_seed
 from robustlit.settings.data import SourceSettings
@@ -82,13 +83,14 @@ class Evaluator:
             )
         self.baseline = baselines.choose(settings.corruptions.baseline, self.suite)
         """What mCE is relative to. A network is measured at the next evaluation."""
+        self._checked: tuple[object, Examiners] | None = None
 
-    def check(self, network: nn.Module) -> None:
-        """Refuse a network, or a certifier for it, before any work."""
-        clean = self.suite.clean.images
-        check_network(network, clean.shape, len(clean.classes))
-        with as_deployed(network):
-            Loop(network, self.plan, self.suite, Processes(device_of(network))).examiner(clean.competing)
+    def check(self, network: nn.Module, device: torch.device | None = None) -> None:
+        """Refuse a network, or a certifier for it, before any work. The next call does not probe it again."""
+        device = device or device_of(network)
+        with _examined(network, device, self.plan.settings.seed):
+            examiners = Examiners(network, self.plan, self.suite.clean.images, device)
+        self._checked = (network, device, weights_digest(network)), examiners
 
     def __call__(
         self,
@@ -105,14 +107,14 @@ class Evaluator:
         """
         plan, suite, clean = self.plan, self.suite, self.suite.clean.images
         processes = processes or Processes(device_of(network))
-        check_network(network, clean.shape, len(clean.classes))
+        checked, self._checked = self._checked, None
         if isinstance(self.baseline, baselines.Unmeasured):
             self.baseline = self._measured(self.baseline, processes, out)
         with _examined(network, processes.device, self.plan.settings.seed):
-            store = self._store(network, plan, processes, out)
-            loop = Loop(network, plan, suite, processes, store=store, out=None if brief else out)
-            examiner = loop.examiner(clean.competing)
-            certifier, warnings = examiner.describe(), sanity.softmax(examiner.ends_in_softmax, plan)
+            same = checked and checked[0] == (network, processes.device, weights_digest(network))
+            examiners = checked[1] if checked and same else Examiners(network, plan, clean, processes.device)
+            loop = Loop(examiners, suite, processes, journal=self._journal(examiners, out), out=None if brief else out)
+            warnings = sanity.softmax(examiners.classifier.traits.probabilities, plan)
             started = time.perf_counter()
             results, pictures = loop.run()
             escalator = Escalator(loop, results)
@@ -132,7 +134,7 @@ class Evaluator:
                 plan,
                 baseline=self.baseline,
                 metrics=self.metrics,
-                certifier=certifier,
+                certifier=examiners.clean.certifier,
                 attack=attack,
                 stability=stability,
                 pictures=pictures + escalator.pictures,
@@ -143,33 +145,36 @@ class Evaluator:
         return findings
 
     def _measured(self, baseline: baselines.Unmeasured, processes: Processes, out: Path | None) -> NamedBaseline:
-        name, network = baseline
-        plain = Plan(EvaluationSettings(seed=self.plan.settings.seed, evaluation=self.plan.settings.evaluation), (), ())
+        (name, network), work = baseline, self.plan.settings.evaluation.model_copy(update={"stages": ()})
+        plain = Plan(EvaluationSettings(seed=self.plan.settings.seed, evaluation=work))
         suite = replace(self.suite, sets=[replace(named, measured=0) for named in self.suite.sets])
         with _examined(network, processes.device, self.plan.settings.seed):
-            results, _ = Loop(network, plain, suite, processes, store=self._store(network, plain, processes, out)).run()
+            examiners = Examiners(network, plain, suite.clean.images, processes.device)
+            results, _ = Loop(examiners, suite, processes, journal=self._journal(examiners, out)).run()
         return baselines.from_report(assemble(results, suite, plain), self.suite, name=name)
 
-    def _store(self, network: nn.Module, plan: Plan, processes: Processes, out: Path | None) -> Journal | None:
-        # Nothing can tell whether a user's attack is still the one that found the stored results.
-        if out is None or plan.custom_attacks:
+    def _journal(self, examiners: Examiners, out: Path | None) -> Journal | None:
+        network, plan = examiners.classifier.network, examiners.plan
+        # Nothing can tell whether a user's stage is still the one that found the stored results.
+        if out is None or plan.runs_users_code:
             return None
         # The same weights and code may be set to act otherwise, and perhaps only on attacked or noisy images.
         probe = self.suite.clean.images.batch(slice(0, 2)).images
         noise = torch.randn(probe.shape, generator=torch.Generator().manual_seed(0))
         with torch.no_grad():
-            behaviour = [network(images.to(processes.device)).tolist() for images in (probe, noise.sigmoid())]
-            behaviour += network((probe + noise).to(processes.device)).tolist() if plan.sigma else []
-        measures = plan.settings.model_dump(include={"seed", "threat", "bounds", "certify", "attack", "scenario"})
+            behaviour = [network(images.to(examiners.device)).tolist() for images in (probe, noise.sigmoid())]
+            behaviour += network((probe + noise).to(examiners.device)).tolist() if plan.sigma else []
+        groups = dict.fromkeys(("seed", "threat", "bounds", "certify", "attack", "scenario"), True)
+        measures = plan.settings.model_dump(include={**groups, "evaluation": {"stages"}})  # type: ignore[arg-type]
         return Journal(out / PROGRESS_FOLDER, short_hash(weights_digest(network), behaviour, measures, versions()))
 
     def _masking(self, loop: Loop) -> list[MaskingSign]:
         settings, clean, threat = self.plan.settings, self.suite.clean.images, self.plan.attacked_threat
         assert threat
-        examiner = loop.examiner(clean.competing)
+        examiner = loop.examiner.clean
         batch = clean.sample(MASKING_SAMPLE, seed=settings.seed).batch(slice(None)).to(loop.processes.device)
         own = batch._replace(labels=torch.searchsorted(examiner.competing, batch.labels))
-        signs = check_masking(examiner.victim, own, threat, settings.attack, seed=settings.seed, at_once=loop.fits)
+        signs = check_masking(examiner.classifier, own, threat, settings.attack, seed=settings.seed, at_once=loop.fits)
         return [MaskingSign(**sign._asdict()) for sign in signs]
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import to_pil_image
 
 from robustlit.data import Batch
-from robustlit.evaluation.examiner import Findings
+from robustlit.evaluation.examiner import Examined
 from robustlit.evaluation.report import Picture
 from robustlit.evaluation.results import Verdicts
 from robustlit.evaluation.sets import NamedSet
@@ -25,7 +25,7 @@ class Gallery:
         self.classes, self.games = classes, games
         self._taken: Counter[tuple[str, str, str | None]] = Counter()
 
-    def collect(self, named: NamedSet, batch: Batch, findings: Findings, *, again: bool = False) -> list[Picture]:
+    def collect(self, named: NamedSet, batch: Batch, findings: Examined, *, again: bool = False) -> list[Picture]:
         """Pictures of this batch, of the kinds that the set still lacks. Seen ``again``, only its attacks are new."""
         pictures = []
         for kind, row, answer, example, scenario in self._candidates(named, batch, findings):
@@ -47,7 +47,7 @@ class Gallery:
         return pictures
 
     def _candidates(
-        self, named: NamedSet, batch: Batch, findings: Findings
+        self, named: NamedSet, batch: Batch, findings: Examined
     ) -> Iterator[tuple[Any, int, int, Tensor | None, str | None]]:
         results = findings.results
         if named.corruption and batch.indices[0] == named.images.indices[0]:

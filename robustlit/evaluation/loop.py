@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from robustlit.data import Batch, ImageSet
 from robustlit.errors import RobustlitError, SoundnessError
-from robustlit.evaluation.examiner import Examiner, Example, Findings, Stage
+from robustlit.evaluation.examiner import Counterexample, Examined, Examiners, Harder
 from robustlit.evaluation.gallery import Gallery
 from robustlit.evaluation.journal import Journal, Piece
 from robustlit.evaluation.plan import Plan
@@ -52,7 +52,7 @@ class Revisit(NamedTuple):
 
     sets: Sequence[NamedSet]
     earlier: Sequence[Verdicts]
-    stage: Stage
+    stage: Harder
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -73,31 +73,22 @@ Work = TypeVar("Work", Task, Revisit)
 
 
 class Loop:
-    """Runs one network over a suite. The tasks are the same for any number of processes, and so are the results."""
+    """Runs one classifier over the sets. The tasks are the same for any number of processes, and so are the results."""
 
     def __init__(
         self,
-        network: nn.Module,
-        plan: Plan,
+        examiner: Examiners,
         suite: EvaluationSets,
         processes: Processes,
         *,
-        store: Journal | None = None,
+        journal: Journal | None = None,
         out: Path | None = None,
     ) -> None:
-        self.network, self.plan, self.suite, self.processes, self.store, self.out = (
-            network,
-            plan,
-            suite,
-            processes,
-            store,
-            out,
-        )
-        clean = suite.clean.images
-        self.batch_size = plan.settings.evaluation.batch_size or _default_batch_size(clean.shape, plan)
+        self.examiner, self.suite, self.processes, self.journal, self.out = examiner, suite, processes, journal, out
+        clean, self.plan = suite.clean.images, examiner.plan
+        self.batch_size = self.plan.settings.evaluation.batch_size or _default_batch_size(clean.shape, self.plan)
         self.fits = self.batch_size
-        self.gallery = Gallery(clean.classes, plan.named_games)
-        self.examiner = cache(self._build_examiner)
+        self.gallery = Gallery(clean.classes, self.plan.named_games)
         self._read = lru_cache(maxsize=1)(self._read_rows)
 
     def run(self) -> tuple[dict[str, SetResults], list[Picture]]:
@@ -111,7 +102,7 @@ class Loop:
         results = {named.name: SetResults.of(parts[named.name]) for named in self.suite.sets}
         return results, [picture for piece in pieces for picture in piece.pictures]
 
-    def revisit(self, earlier: Mapping[str, Verdicts], stage: Stage) -> tuple[dict[str, Verdicts], list[Picture]]:
+    def revisit(self, earlier: Mapping[str, Verdicts], stage: Harder) -> tuple[dict[str, Verdicts], list[Picture]]:
         """Attack some images again. Returns their new results, on every process."""
         revisits, size = list(self._revisits(earlier, stage)), self.processes.size
         mine = revisits[self.processes.rank :: size]
@@ -136,10 +127,10 @@ class Loop:
         pieces = []
         with progress_bar(title, total=sum(task.size for task in tasks), show=self.processes.leads) as bar:
             for task in tasks:
-                if (piece := self.store.load(task.key) if self.store else None) is None:
+                if (piece := self.journal.load(task.key) if self.journal else None) is None:
                     piece = run(task)
-                    if self.store:
-                        self.store.save(task.key, piece)
+                    if self.journal:
+                        self.journal.save(task.key, piece)
                 pieces.append(piece)
                 bar.update(task.size)
         return pieces
@@ -163,7 +154,7 @@ class Loop:
         step = max(self.batch_size // rows, 1)
         return [sets[first : first + step] for first in range(0, len(sets), step)]
 
-    def _revisits(self, earlier: Mapping[str, Verdicts], stage: Stage) -> Iterator[Revisit]:
+    def _revisits(self, earlier: Mapping[str, Verdicts], stage: Harder) -> Iterator[Revisit]:
         """Full batches, which sets share as long as the same classes compete in them."""
         sets: list[NamedSet] = []
         parts: list[Verdicts] = []
@@ -206,13 +197,13 @@ class Loop:
         return Piece([named.name for named in revisit.sets], findings.results, pictures)
 
     def _examine(
-        self, sets: Sequence[NamedSet], batches: Sequence[Batch], work: Callable[[Batch, Tensor, slice], Findings]
-    ) -> Findings:
+        self, sets: Sequence[NamedSet], batches: Sequence[Batch], work: Callable[[Batch, Tensor, slice], Examined]
+    ) -> Examined:
         """Give ``work`` the sets' batches as one, in parts that fit the memory, each with its streams and its rows."""
         # Versions of one image draw apart, so that their smoothing certificates fail independently.
         streams = torch.cat([own.indices + _stream_offset(named) for named, own in zip(sets, batches, strict=True)])
         batch = Batch(*map(torch.cat, zip(*batches, strict=True)))
-        parts: list[Findings] = []
+        parts: list[Examined] = []
         done = 0
         while done < len(streams):
             rows = slice(done, min(done + self.fits, len(streams)))
@@ -223,10 +214,10 @@ class Loop:
                 self.fits = (rows.stop - done) // 2
                 if not self.fits:
                     raise RobustlitError("the device's memory does not hold the work on even one image") from error
-        return Findings.join(parts)
+        return Examined.join(parts)
 
     def _keep(
-        self, sets: Sequence[NamedSet], batches: Sequence[Batch], findings: Findings, stage: Stage | None = None
+        self, sets: Sequence[NamedSet], batches: Sequence[Batch], findings: Examined, stage: Harder | None = None
     ) -> list[Picture]:
         pictures, start = [], 0
         for named, own in zip(sets, batches, strict=True):
@@ -235,7 +226,7 @@ class Loop:
             pictures += self.gallery.collect(named, own, part, again=bool(stage))
         return pictures
 
-    def _keep_examples(self, named: NamedSet, batch: Batch, examples: list[Example], *, suffix: str) -> None:
+    def _keep_examples(self, named: NamedSet, batch: Batch, examples: list[Counterexample], *, suffix: str) -> None:
         contradictions = [example for example in examples if example.contradicts_proof]
         if contradictions and self.plan.sigma is None:
             first, path = contradictions[0], (self.out or Path()) / "broken_certificate.npz"
@@ -251,13 +242,6 @@ class Loop:
     def _read_rows(self, images: ImageSet, start: int, stop: int) -> Batch:
         return images.batch(slice(start, stop)).to(self.processes.device)
 
-    def _build_examiner(self, competing: tuple[int, ...] | None) -> Examiner:
-        clean = self.suite.clean.images
-        chosen = torch.tensor(sorted(competing or range(len(clean.classes))), device=self.processes.device)
-        return Examiner(
-            self.network, self.plan.among(competing), shape=clean.shape, classes=len(clean.classes), competing=chosen
-        )
-
 
 def _default_batch_size(shape: tuple[int, int, int], plan: Plan) -> int:
     # A smoothed image is many draws, and a batch is what an interruption loses.
@@ -268,7 +252,7 @@ def _stream_offset(named: NamedSet) -> int:
     return 0 if named.kind == "clean" else derive_seed(named.name) % 2**28 << 32
 
 
-def _save_examples(path: Path, batch: Batch, examples: list[Example]) -> None:
+def _save_examples(path: Path, batch: Batch, examples: list[Counterexample]) -> None:
     own = batch.rows(torch.tensor([example.row for example in examples])).to(torch.device("cpu"))
     with replacing(path) as draft, draft.open("wb") as file:
         np.savez(

@@ -8,9 +8,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from robustlit.analysis import Stage
 from robustlit.attacks.outside import AUTOATTACK, name_of
+from robustlit.attacks.stages import Attack
+from robustlit.attacks.teams import TeamLosses
 from robustlit.errors import InputError
-from robustlit.models import import_function
+from robustlit.evaluation.stages import SMOOTHING, Planned, planned_stages
 from robustlit.scenario import Game, load_scenario
 from robustlit.settings.evaluation import EvaluationSettings
 from robustlit.threat import Threat
@@ -24,8 +27,8 @@ MAX_PLAYERS = 10**8
 @dataclass(frozen=True)
 class Plan:
     settings: EvaluationSettings
-    games: tuple[Game, ...]
-    custom_attacks: tuple[Callable[..., Tensor], ...]
+    games: tuple[Game, ...] = ()
+    stages: tuple[Planned, ...] = ()
 
     @classmethod
     def of(cls, settings: EvaluationSettings, classes: Sequence[str], attacks: Sequence[Callable[..., Tensor]]) -> Plan:
@@ -41,7 +44,10 @@ class Plan:
         for game in games:
             if game.need and (trials := settings.evaluation.trials) > (most := MAX_PLAYERS // int(game.sources.sum())):
                 raise InputError(f"evaluation.trials={trials} is past the limit of {most:,} for {game.name}'s team")
-        return cls(settings, games, (*map(import_function, settings.attack.custom), *attacks))
+        plan = cls(settings, games, planned_stages(settings, attacks))
+        if settings.attack.teams and not (any(game.need for game in games) and plan.attacks):
+            raise InputError("attack.teams needs an attack, and a scenario with a team")
+        return plan
 
     def among(self, competing: Sequence[int] | None) -> Plan:
         """For a set on which only these classes can be answered, so that no other is drawn as a target."""
@@ -60,21 +66,46 @@ class Plan:
         return self.settings.sigma
 
     @property
+    def provers(self) -> list[Planned]:
+        return [stage for stage in self.stages if isinstance(stage, str) or stage.proves]
+
+    @property
+    def attacks(self) -> list[Stage]:
+        built = (stage for stage in self.stages if isinstance(stage, Stage))
+        return [stage for stage in built if not (stage.proves or isinstance(stage, TeamLosses))]
+
+    @property
     def certified_threat(self) -> Threat | None:
-        return None if self.settings.certify.method == "none" else self.settings.threat
+        return self.settings.threat if self.provers else None
 
     @property
     def attacked_threat(self) -> Threat | None:
-        threat, attack = self.settings.threat, self.settings.attack
-        if threat is None or (attack.suite == "none" and not self.custom_attacks):
+        threat, eps = self.settings.threat, self.settings.attack.eps
+        if threat is None or not self.attacks:
             return None
-        return threat if attack.eps is None else threat.at(attack.eps)
+        return threat if eps is None else threat.at(eps)
+
+    @property
+    def certifier(self) -> str:
+        """What proves, in words."""
+        if self.sigma or not self.settings.evaluation.stages:
+            return SMOOTHING if self.sigma else self.settings.certify.method
+        return " + ".join(getattr(stage, "name", str(stage)) for stage in self.provers)
+
+    @property
+    def custom_attacks(self) -> list[Callable[..., Tensor]]:
+        return [function for stage in self.attacks if isinstance(stage, Attack) for function in stage.custom]
 
     @property
     def outside_attacks(self) -> list[str]:
         """The names of the attacks whose points may be thrown out."""
-        official = [AUTOATTACK] * (self.settings.attack.suite == AUTOATTACK)
+        official = [AUTOATTACK for stage in self.attacks if isinstance(stage, Attack) and stage.suite == AUTOATTACK]
         return list(dict.fromkeys([*official, *map(name_of, self.custom_attacks)]))
+
+    @property
+    def runs_users_code(self) -> bool:
+        ours = (str, Attack, TeamLosses)
+        return bool(self.custom_attacks) or any(type(stage) not in ours for stage in self.stages)
 
     @property
     def measures(self) -> bool:

@@ -62,6 +62,10 @@ class Verdicts(Predictions):
     """(N, K) classes that some point of the ball was classified as; (N, 0) where no game needs them."""
     ruled_out: NDArray[np.bool_]
     """(N, K) classes that none can be; (N, 0) where no game needs them."""
+    team_losses: NDArray[np.float32]
+    """(N, K, 2) each pair's MD loss before and after one step; (N, K, 0) where no team strategy needs them."""
+    gradients: NDArray[np.int64]
+    """How many our attacks took."""
     offered: NDArray[np.int64]
     """(N, A) how many points each of the plan's outside attacks returned."""
     thrown_out: NDArray[np.int64]

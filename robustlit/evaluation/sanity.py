@@ -49,7 +49,7 @@ def contradictions(results: Mapping[str, SetResults], plan: Plan) -> list[str]:
         return []
     exposed = count + sum(int((measures.certified | measures.ruled_out.any(axis=1)).sum()) for measures in measured)
     alpha = plan.settings.certify.alpha
-    rate = min(alpha * (1 + MOST_JUDGEMENTS * (len(plan.games) + 2)), 1)
+    rate = min(alpha * (1 + MOST_JUDGEMENTS * len(plan.attacks) * (len(plan.games) + 2)), 1)
     if bdtrc(count - 1, exposed, rate) < FALSE_ALARM:
         raise SoundnessError(
             f"attacks broke {count} of {exposed} smoothing certificates, more than alpha={alpha} allows"

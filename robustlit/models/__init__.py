@@ -2,7 +2,8 @@
 
 from robustlit.models.building import build_network
 from robustlit.models.card import Card, network_and_card
-from robustlit.models.checks import check_network, returns_probabilities, weights_digest
+from robustlit.models.checks import check_network, weights_digest
+from robustlit.models.classifier import Classifier
 from robustlit.models.layers import Normalize
 from robustlit.models.loaded import LoadedModel
 from robustlit.models.loading import load_model, read_card
@@ -12,6 +13,7 @@ from robustlit.settings.model import NETWORKS
 __all__ = [
     "NETWORKS",
     "Card",
+    "Classifier",
     "LoadedModel",
     "Normalize",
     "build_network",
@@ -20,6 +22,5 @@ __all__ = [
     "load_model",
     "network_and_card",
     "read_card",
-    "returns_probabilities",
     "weights_digest",
 ]

@@ -41,14 +41,6 @@ def check_network(network: nn.Module, shape: Sequence[int], classes: int | None 
     return logits.shape[1]
 
 
-def returns_probabilities(network: nn.Module, shape: Sequence[int]) -> bool:
-    """Whether the network seems to end in a softmax."""
-    images = _probes(network, shape)
-    with in_eval_mode(network), keeping_random_state(images.device):
-        outputs = _logits(network, images)
-    return bool((outputs >= 0).all() and ((outputs.sum(dim=1) - 1).abs() < 1e-4).all())
-
-
 def batch_sizes_of(network: nn.Module) -> range:
     """The sizes of batch that the network runs as they are. An exported program splits or pads any other."""
     stated = (getattr(module, "batch_sizes", None) for module in network.modules())

@@ -4,7 +4,10 @@ from typing import Literal
 
 from pydantic import Field
 
+from robustlit.plugins import Named
 from robustlit.schema import Radius, Schema
+
+TeamStrategy = Literal["random", "prior", "md_before", "md_after", "prior_md_before", "prior_md_after"]
 
 
 class AttackSettings(Schema):
@@ -23,7 +26,9 @@ class AttackSettings(Schema):
     """Draws of noise behind each gradient of a smoothed or otherwise random model."""
     escalate: bool = True
     """With `pgd`, try stronger searches on a sample of the survivors, and `strong` on all if enough of it falls."""
-    custom: tuple[str, ...] = ()
-    """Your own attacks, each `file.py:function` or `module:function`. They join the worst case."""
+    custom: tuple[str | Named, ...] = ()
+    """Your own attacks, each `file.py:Name`, or a group of that `name` and its settings. They join the worst case."""
+    teams: tuple[TeamStrategy, ...] = ()
+    """Orders in which a team may try its pairs. Each gives a figure: the attempts that a win takes."""
     save: bool = False
     """Save the adversarial examples in the run folder."""

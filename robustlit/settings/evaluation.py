@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from robustlit.errors import InputError
+from robustlit.plugins import Named
 from robustlit.scenario import Scenario, load_scenario
 from robustlit.schema import Schema
 from robustlit.settings.attack import AttackSettings
@@ -48,6 +49,8 @@ class WorkSettings(Schema):
     """Images examined at once; chosen from their size by default, and halved when device memory runs out."""
     trials: int = Field(10_000, ge=1, le=10_000_000)
     """Games that a team plays."""
+    stages: tuple[Named, ...] = ()
+    """The provers and attacks to run, in this order, in place of those of `certify.method` and `attack.suite`."""
 
 
 class EvaluationSettings(Schema):
@@ -85,6 +88,7 @@ class EvaluationSettings(Schema):
             "attack": AttackSettings(suite=suite, eps=self.attack.eps),
             "corruptions": self.corruptions.model_copy(update=corruptions),
             "perturbations": PerturbationSettings(),
+            "evaluation": self.evaluation.model_copy(update={"stages": ()}),
         }
         return self.model_copy(update=changes)
 
@@ -118,7 +122,10 @@ class EvaluationSettings(Schema):
             "attack.eps": self.attack.eps is not None,
             "attack.custom": self.attack.custom,
             "certify.radii": self.certify.radii,
+            "evaluation.stages": self.evaluation.stages,
         }
+        if self.evaluation.stages and (self.certify.method, self.attack.suite) != ("auto", "pgd"):
+            raise ValueError("evaluation.stages replaces certify.method and attack.suite; leave those two out")
         if self.threat is None:
             for key in filter(needs_threat.get, needs_threat):
                 raise ValueError(f"{key} needs a threat; set threat.eps")

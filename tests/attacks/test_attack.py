@@ -6,8 +6,8 @@ import pytest
 import torch
 from scipy.optimize import brentq
 
+from benchmarks.passes import count_passes
 from robustlit.attacks import Victim, attack, check_masking, mistakes, predict, training_pgd
-from robustlit.attacks.baselines import count_passes
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError
 from robustlit.settings.attack import AttackSettings

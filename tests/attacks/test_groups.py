@@ -3,9 +3,10 @@ import pytest
 import torch
 from scipy.optimize import linprog
 
+from benchmarks.passes import count_passes
+from robustlit.analysis.examples import ExampleStore
 from robustlit.attacks import Victim, attack, reach
-from robustlit.attacks.baselines import count_passes, every_target, one_search, random_target
-from robustlit.attacks.examples import ExampleStore
+from robustlit.attacks.baselines import every_target, one_search, random_target
 from robustlit.errors import InputError
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Threat

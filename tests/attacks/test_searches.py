@@ -2,15 +2,15 @@
 
 import pytest
 import torch
+from robustlit.attacks.victim import examine
 
+from benchmarks.passes import count_passes
 from robustlit.attacks import Victim, attack, losses, mistakes
 from robustlit.attacks.api import carry_out
-from robustlit.attacks.baselines import count_passes
 from robustlit.attacks.fab import fab
 from robustlit.attacks.gradient import _checkpoints, apgd, blurred, pgd
 from robustlit.attacks.pursuit import Pursuit
 from robustlit.attacks.square import square
-from robustlit.attacks.victim import examine
 from robustlit.data.imageset import Batch
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Threat
