@@ -20,6 +20,8 @@ class Margins:
         self.logits, self.error = self.recorded(engine, record)
         self.winners = record.prediction.clamp_min(0)
         self.probe = Probe(partial(run, fold_scales(engine.capture.graph(self.images))), record, self.logits)
+        self.least = self.probe.least_against(self.winners)
+        """The least that the probe stage saw."""
         self.best = torch.full_like(self.logits, -torch.inf)
         """The highest lower bound so far."""
         self.hopeless = ~self.logits.isfinite().all(dim=1, keepdim=True).expand_as(self.logits)

@@ -43,8 +43,7 @@ class Bound(Stage):
 
     def run(self, record: Record) -> None:
         margins = Margins.of(self.engine, record)
-        least = margins.probe.least_against(margins.winners)
-        gated = self.method == "alpha_crown" and margins.bounded
+        least, gated = margins.least, self.method == "alpha_crown" and margins.bounded
         wanted = margins.wanted(unlikely=(margins.best < -_REACH * least) & ~margins.waiting & gated)
         closest = wanted & (least == least.masked_fill(~wanted, torch.inf).amin(dim=1, keepdim=True))
         many = (wanted.sum(dim=1, keepdim=True) > _MANY_MARGINS) & margins.bounded
@@ -85,7 +84,8 @@ class Probing(Stage):
         aims = margins.wanted()
         for _ in range(_PROBES):
             margins.probe.push(margins.winners, aims)
-            margins.hopeless |= margins.probe.least_against(margins.winners) <= 0
+            margins.least = margins.probe.least_against(margins.winners)
+            margins.hopeless |= margins.least <= 0
             aims = margins.wanted() & (aims & margins.hopeless).any(dim=1, keepdim=True)
 
 
