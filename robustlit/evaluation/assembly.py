@@ -11,6 +11,7 @@ import torch
 
 from robustlit.certify import write_cohen_log
 from robustlit.evaluation import sanity
+from robustlit.evaluation.costs import cost_figures, cost_measures
 from robustlit.evaluation.figures import in_sample, is_one_bracket, set_figures
 from robustlit.evaluation.perturbations import Stability
 from robustlit.evaluation.plan import Plan
@@ -42,7 +43,9 @@ def assemble(
     sampled = {named.name: in_sample(named, results[named.name]) for named in suite.sets}
     own, notes = _user_figures(metrics, sampled)
     figures = {
-        named.name: set_figures(named, results[named.name], sampled["clean"], plan) | own[named.name]
+        named.name: set_figures(named, results[named.name], sampled["clean"], plan)
+        | cost_figures(named, results[named.name], plan)
+        | own[named.name]
         for named in suite.sets
     }
     details = {named.name: set_details(named, results[named.name], plan) for named in suite.sets}
@@ -54,7 +57,7 @@ def assemble(
         figures["perturbations"] = stability.figures
     return Findings(
         metrics={f"{name}/{key}": figure for name, found in figures.items() for key, figure in found.items()},
-        measures={metric.key: metric.measure for metric in metrics},
+        measures={metric.key: metric.measure for metric in metrics} | cost_measures(plan),
         sets=details,
         classes=list(clean.classes),
         threat=plan.settings.threat,

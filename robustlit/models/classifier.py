@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from robustlit.errors import InputError
-from robustlit.modes import in_eval_mode, seeded_globally
+from robustlit.modes import as_deployed, seeded_globally
 from robustlit.randomness import differ, randomness_of
 from robustlit.seeding import Draws, derive_seed
 
@@ -60,7 +60,7 @@ class Classifier:
     def probed(self, images: Tensor) -> Self:
         """With what a few trial runs on the first image, and on a grey one, reveal about the network."""
         twins = images[[0, 0]]
-        with in_eval_mode(self.network), seeded_globally(0, images.device):
+        with as_deployed(self.network), seeded_globally(0, images.device):
             first = self.network(twins.clone())
             if not isinstance(first, Tensor) or first.ndim != 2 or len(first) != 2:
                 raise InputError("the network must return one tensor of logits, of shape (images, classes)")

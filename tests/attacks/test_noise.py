@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 import torch
 
-from robustlit.attacks import MOST_JUDGEMENTS, Victim, attack, is_random, predict, reach
+from robustlit.attacks import MOST_JUDGEMENTS, Victim, attack, predict, reach
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Threat
 
@@ -87,6 +87,7 @@ def test_noise_depends_on_the_seed_and_the_image_alone(linear, behind, sigma):
 
 def test_random_networks_are_told_from_others(mlp, behind):
     images = mlp.batch.images
-    assert is_random(behind(mlp.network, lambda images: images.flip(3) if torch.rand(()) < 0.3 else images), images)
-    assert not is_random(behind(mlp.network, torch.nn.Dropout()).train(), images)
+    flips = behind(mlp.network, lambda images: images.flip(3) if torch.rand(()) < 0.3 else images)
+    assert Victim(flips).probed(images).traits.random
+    assert not Victim(behind(mlp.network, torch.nn.Dropout()).train()).probed(images).traits.random
     assert torch.equal(predict(Victim(mlp.network), mlp.batch, seed=0), mlp.batch.labels)

@@ -2,15 +2,16 @@
 
 import pytest
 import torch
-from robustlit.attacks.victim import examine
 
 from benchmarks.passes import count_passes
+from robustlit.analysis import Goal
 from robustlit.attacks import Victim, attack, losses, mistakes
 from robustlit.attacks.api import carry_out
 from robustlit.attacks.fab import fab
 from robustlit.attacks.gradient import _checkpoints, apgd, blurred, pgd
 from robustlit.attacks.pursuit import Pursuit
 from robustlit.attacks.square import square
+from robustlit.attacks.stages import Attack
 from robustlit.data.imageset import Batch
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Threat
@@ -22,8 +23,8 @@ def won_by(search, steps, network, batch, threat):
     def plan(ledger):
         search(Pursuit(ledger, ledger.open, losses.margin, "alone"), steps)
 
-    ledger = carry_out(plan, Victim(network), batch, mistakes(batch.labels, 2), threat, seed=0)
-    return ~ledger.open.any(dim=1)
+    goal = Goal(mistakes(batch.labels, 2))
+    return carry_out(Attack("alone", plan), Victim(network), batch, goal, threat, seed=0).reached.any(dim=1)
 
 
 @pytest.mark.parametrize("threat", THREATS, ids=str)
@@ -78,8 +79,8 @@ def test_logits_that_sum_to_one_at_the_image_are_not_taken_for_probabilities(beh
         return torch.stack([torch.ones(len(images)), images.flatten(1).sum(dim=1)], dim=1)
 
     black = torch.zeros(1, 1, 4, 4)
-    assert not examine(behind(torch.nn.Identity(), logits), black).probabilities
-    assert examine(behind(torch.nn.Softmax(dim=1), logits), black).probabilities
+    assert not Victim(behind(torch.nn.Identity(), logits)).probed(black).traits.probabilities
+    assert Victim(behind(torch.nn.Softmax(dim=1), logits)).probed(black).traits.probabilities
 
 
 def test_square_gives_up_early_only_where_gradients_exist(linear, behind):

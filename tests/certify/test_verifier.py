@@ -299,6 +299,6 @@ def test_with_many_classes_the_closest_goes_first_and_nothing_is_lost(monkeypatc
     monkeypatch.setattr(verifier.engine, "pair_bounds", counted)
     found = {}
     for most in (20, 100):
-        monkeypatch.setattr("robustlit.certify.verifier._MANY_MARGINS", most)
+        monkeypatch.setattr("robustlit.certify.stages._MANY_MARGINS", most)
         found[most] = verifier.certify(images, threat).certified
     assert torch.equal(found[20], found[100]) and found[20].any() and bounded[20] < bounded[100]

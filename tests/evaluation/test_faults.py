@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import robustlit
-from robustlit.certify import Verifier
+from robustlit.certify.native import NativeEngine
 from robustlit.errors import InputError, RobustlitError, SoundnessError
 from robustlit.evaluation.examiner import Examiner
 
@@ -100,8 +100,8 @@ def test_a_full_disk_leaves_the_earlier_files_whole(linear, tmp_path, monkeypatc
 
 
 def test_a_broken_certificate_stops_the_run_and_saves_the_example(linear, tmp_path, monkeypatch):
-    certify = Verifier.certify
-    monkeypatch.setattr(Verifier, "certify", lambda self, images, threat, **_: certify(self, images, threat.at(0)))
+    bounds = NativeEngine.pair_bounds
+    monkeypatch.setattr(NativeEngine, "pair_bounds", lambda *given, **how: bounds(*given[:3], given[3].at(0), **how))
     with pytest.raises(SoundnessError, match="broke the certificate"):
         linear.evaluate(threat={"eps": 0.5}, out=tmp_path)
     with np.load(tmp_path / "broken_certificate.npz") as saved:
