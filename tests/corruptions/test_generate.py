@@ -7,6 +7,7 @@ import torch
 
 from robustlit.corruptions import FAMILIES, PERTURBATIONS, corrupt, generate, parameter_size, perturb
 from robustlit.errors import InputError
+from robustlit.seeding import Draws, generator_for
 
 EVERY = [(family, name) for family, names in FAMILIES.items() for name in names]
 EVERY += [("imagenet_p", name) for name in PERTURBATIONS]
@@ -110,3 +111,20 @@ def test_bad_input_is_named(change, message):
     arguments = {"images": torch.zeros(2, 1, 8, 8), "name": "fog", "severity": 1, "indices": torch.arange(2), "seed": 0}
     with pytest.raises(InputError, match=message):
         corrupt(**arguments | change)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("family", "name"), EVERY)
+@pytest.mark.parametrize("shape", [(9, 1, 28, 28), (3, 3, 129, 131)])
+def test_a_gpu_differs_from_the_cpu_only_by_its_random_numbers(pictures, monkeypatch, family, name, shape):
+    images, indices = torch.from_numpy(pictures(*shape)) / 255, torch.arange(shape[0])
+    for version in versions(family, name):
+        whole = version(images.cuda(), indices=indices, seed=3)
+        assert torch.equal(version(images[1:2].cuda(), indices=indices[1:2], seed=3), whole[1:2])
+    fill = Draws._fill
+    monkeypatch.setattr("robustlit.seeding.generator_for", lambda *parts, device: generator_for(*parts))
+    monkeypatch.setattr(Draws, "_fill", lambda own, *how: fill(Draws(own.generators, "cpu"), *how).to(own.device))
+    for version in versions(family, name):
+        here, there = (version(batch, indices=indices, seed=3).cpu() for batch in (images, images.cuda()))
+        levels = ((here - there) * 255).abs().round()
+        assert levels.mean() < 0.01
