@@ -16,7 +16,9 @@ from robustlit.schema import Radius, Schema
 STUDIES = "studies"
 _MODELS = "models"
 # Training is kept apart from the tests, so that a new test costs no new model.
-_TESTS = dict.fromkeys(("certify", "attack", "corruptions", "perturbations", "shifts", "claims", "evaluation"), True)
+_TESTS = dict.fromkeys(
+    ("certify", "attack", "corruptions", "perturbations", "shifts", "metrics", "claims", "evaluation"), True
+)
 _UNTESTED = {"certify": {"method": "none"}, "attack": {"suite": "none"}, "checkpoints": {"count": 0}}
 
 
