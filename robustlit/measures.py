@@ -1,5 +1,6 @@
 """A measured value, and the one table of what each built-in metric is called, which way is better and how it reads."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator
@@ -84,3 +85,9 @@ MEASURES = GROUP_MEASURES | {
     "top5_distance": _lower("Top-5 distance", format=".2f"),
 }
 """By the last part of a report's key."""
+
+
+def measure_of(key: str, own: Mapping[str, Measure]) -> Measure:
+    """``own`` are those of the user's metrics. A key that neither table has gets no direction."""
+    name = key.rpartition("/")[2]
+    return own.get(name) or MEASURES.get(name) or Measure(title=name, format=".3f")

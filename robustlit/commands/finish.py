@@ -30,6 +30,7 @@ def refuse_idle_claims(evaluator: Evaluator) -> None:
         corruptions=bool(suite.corrupted),
         baseline=evaluator.baseline is not None or settings.corruptions.baseline == "standard",
         perturbations=evaluator.sequences is not None,
+        measures={metric.key: metric.measure for metric in evaluator.metrics},
     )
     check_claims(settings.claims, scope)
 
@@ -90,7 +91,7 @@ def build_report(
 def _stated_verdicts(findings: Findings, loaded: LoadedModel, sigma: float | None) -> list[Verdict]:
     """Another noise level makes another classifier, about which the checkpoint claims nothing."""
     config = loaded.card.config
-    stated = {key: config[key] for key in ("claims", "certify", "threat") if key in config}
+    stated = {key: config[key] for key in ("claims", "certify", "threat", "metrics") if key in config}
     if not stated.get("claims"):
         return []
     original = EvaluationSettings.parse(stated, source=f"the claims in {loaded.source}")

@@ -1,8 +1,6 @@
 """How steady the predictions are along perturbation sequences, as ImageNet-P measures it."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from statistics import fmean
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -13,11 +11,10 @@ from robustlit.data import ImageSet, load_perturbations
 from robustlit.evaluation.processes import Processes
 from robustlit.evaluation.report import PerturbationDetails
 from robustlit.measures import Estimate
-from robustlit.metrics import ALEXNET_FLIPS, bounded_mean, flip_shares, top_five_distances
+from robustlit.metrics import ALEXNET_FLIPS, FlipProbability, FrameAccuracy, TopFiveDistance
 from robustlit.progress import progress_bar
 from robustlit.settings.data import SourceSettings
 
-_LARGEST = {"flip_probability": 1, "top5_distance": 18, "accuracy": 1}
 _FRAMES = 32
 
 
@@ -45,32 +42,34 @@ class Sequences:
 
     def measure(self, network: nn.Module, processes: Processes, *, batch_size: int, imagenet: bool) -> Stability:
         """Only on all of ImageNet's classes is there an mFR."""
-        shares = processes.gather(lambda: self._measure(network, processes, max(batch_size // _FRAMES, 1)))
-        figures = {}
-        for name in self.names:
-            for measure, most in _LARGEST.items():
-                values = sorted(value for share in shares for value in share.get((name, measure), ()))
-                figures[f"{name}/{measure}"] = bounded_mean(torch.tensor(values, dtype=torch.float64), most=most)
-        if flips := {name: figures[f"{name}/flip_probability"] for name in self.names if name in PERTURBATIONS}:
-            n = min(flip.n for flip in flips.values())
-            figures["mean_flip_probability"] = Estimate(value=fmean(flip.value for flip in flips.values()), n=n)
-            if imagenet and self.covered == len(self.clean.classes):
-                figures["mfr"] = Estimate(value=fmean(f.value / ALEXNET_FLIPS[name] for name, f in flips.items()), n=n)
-        return Stability(figures, self.details)
+        baseline = ALEXNET_FLIPS if imagenet and self.covered == len(self.clean.classes) else None
+        found: dict[str, Estimate] = {}
+        parts = processes.gather(lambda: self._metrics(network, processes, max(batch_size // _FRAMES, 1), baseline))
+        for metric, *others in zip(*parts, strict=True):
+            for other in others:
+                metric.merge_state(other)
+            found |= metric.estimates()
+        keys = {key: key for name in self.names for key in (f"{name}/{metric.key}" for metric in parts[0])}
+        keys |= {"mean_flip_probability": "flip_probability", "mfr": "mfr"}
+        return Stability({key: found[theirs] for key, theirs in keys.items() if theirs in found}, self.details)
 
     @torch.no_grad()
-    def _measure(self, network: nn.Module, processes: Processes, step: int) -> dict[tuple[str, str], list[float]]:
-        values: dict[tuple[str, str], list[float]] = defaultdict(list)
+    def _metrics(
+        self, network: nn.Module, processes: Processes, step: int, baseline: Mapping[str, float] | None
+    ) -> tuple[FlipProbability, TopFiveDistance, FrameAccuracy]:
+        """Of this process's share of the sequences."""
+        flips = FlipProbability(self.names, baseline, averaged=PERTURBATIONS, sync_on_compute=False)
+        ranks = TopFiveDistance(self.names, sync_on_compute=False)
+        accuracy = FrameAccuracy(self.names, sync_on_compute=False)
         total = sum(map(len, self.published.values())) or len(self.clean) * len(self.names)
         with progress_bar("Sequences", total=total // processes.size, unit="sequence", show=processes.leads) as bar:
             for name, frames, labels in self._batches(processes, step):
                 logits = network(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
-                predictions = logits.argmax(dim=2)
-                values[name, "flip_probability"] += flip_shares(name, predictions).tolist()
-                values[name, "top5_distance"] += top_five_distances(name, logits).tolist()
-                values[name, "accuracy"] += (predictions.cpu() == labels[:, None]).double().mean(dim=1).tolist()
+                flips.update(name, predictions := logits.argmax(dim=2))
+                ranks.update(name, logits)
+                accuracy.update(name, predictions, labels)
                 bar.update(len(labels))
-        return dict(values)
+        return flips, ranks, accuracy
 
     def _batches(self, processes: Processes, step: int) -> Iterator[tuple[str, Tensor, Tensor]]:
         for name, videos in self.published.items():

@@ -1,13 +1,14 @@
 """The one record from which the terminal table, report.json, report.html and W&B are all made."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainSerializer
 
 from robustlit.errors import InputError
-from robustlit.measures import Estimate, Measure
+from robustlit.measures import Estimate, Measure, measure_of
 from robustlit.schema import Schema
 from robustlit.threat import Threat
 
@@ -208,6 +209,9 @@ class Findings(Schema):
     pictures: list[Picture] = Field([], exclude=True)
     """Users' images, kept out of report.json so that it can be shared."""
 
+    def measure(self, key: str) -> Measure:
+        return measure_of(key, self.measures)
+
 
 class Report(Findings):
     schema_version: Literal[1] = Field(1, alias="schema")
@@ -218,8 +222,8 @@ class Report(Findings):
     versions: dict[str, str] = {}
 
     @classmethod
-    def read(cls, path: Path) -> Self:
-        """The report in a report.json, or in a run folder, without its pictures."""
+    def read(cls, path: Path, pictures: Sequence[Picture] = ()) -> Self:
+        """The report in a report.json, or in a run folder. Its pictures are kept elsewhere."""
         file = path / "report.json" if path.is_dir() else path
         try:
             tree = json.loads(file.read_bytes())
@@ -227,7 +231,8 @@ class Report(Findings):
             raise InputError(f"cannot read {file}: {error.strerror}") from error
         except (ValueError, RecursionError) as error:
             raise InputError(f"{file} is cut off, or is not JSON") from error
-        version = tree.get("schema") if isinstance(tree, dict) else None
-        if isinstance(version, int) and version > SCHEMA_VERSION:
-            raise InputError(f"{file} has the newer format {version}; upgrade robustlit to read it")
+        if isinstance(tree, dict):
+            if isinstance(version := tree.get("schema"), int) and version > SCHEMA_VERSION:
+                raise InputError(f"{file} has the newer format {version}; upgrade robustlit to read it")
+            tree["pictures"] = pictures
         return cls.parse(tree, source=f"{file} is not a robustlit report")

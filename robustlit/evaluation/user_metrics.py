@@ -4,6 +4,7 @@ import inspect
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -14,6 +15,7 @@ from torchmetrics import Metric
 from robustlit.errors import InputError, nearest
 from robustlit.evaluation.plan import Plan
 from robustlit.evaluation.results import SetResults
+from robustlit.evaluation.sets import short_hash
 from robustlit.measures import MEASURES, Estimate, Measure
 from robustlit.plugins import Registry
 from robustlit.plugins.importing import blamed_on
@@ -59,7 +61,7 @@ class UserMetric:
             "title": stated["title"] or key,
             "format": stated["format"] or ".3f",
             "needs": sorted({need for column in columns for need in _NEEDS[column]}),
-            "source": f"{type(metric).__name__}({', '.join(_settings_of(metric, settings))})",
+            "source": _source(metric, settings),
         }
         own = cls(key, Measure.parse(stated | facts, source=name), metric, columns, len(classes))
         own._estimate(_trial(len(classes)), blame=f"{name} failed on a trial with made-up results")
@@ -133,11 +135,14 @@ def _columns(metric: Metric, plan: Plan, name: str) -> tuple[str, ...]:
     return tuple(columns)
 
 
-def _settings_of(metric: Metric, settings: MetricSettings) -> list[str]:
-    """Those in the config, and the constructor's that the metric keeps under their own names."""
-    kept = {name: getattr(metric, name, None) for name in inspect.signature(type(metric).__init__).parameters}
-    simple = {name: value for name, value in kept.items() if isinstance(value, str | int | float)}
-    return [f"{name}={value}" for name, value in sorted((settings.arguments | simple).items())]
+def _source(metric: Metric, settings: MetricSettings) -> str:
+    """Tells metrics apart by their settings, in the config or kept under the constructor's names, and their code."""
+    kind, code = type(metric), ""
+    kept = {name: getattr(metric, name, None) for name in inspect.signature(kind.__init__).parameters}
+    stated = settings.arguments | {name: value for name, value in kept.items() if isinstance(value, str | int | float)}
+    with suppress(OSError, TypeError):  # typed at a prompt
+        code = "" if kind.__module__.startswith("torchmetrics.") else f" [{short_hash(inspect.getsource(kind))[:8]}]"
+    return f"{kind.__name__}({', '.join(f'{name}={value}' for name, value in sorted(stated.items()))}){code}"
 
 
 def _trial(classes: int) -> dict[str, np.ndarray]:

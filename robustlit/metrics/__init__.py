@@ -7,7 +7,7 @@ from robustlit.metrics.corruption import MeanCorruptionError
 from robustlit.metrics.group import GroupRobustness
 from robustlit.metrics.intervals import bounded_mean, proportion
 from robustlit.metrics.share import Share
-from robustlit.metrics.stability import FlipProbability, TopFiveDistance, flip_shares, top_five_distances
+from robustlit.metrics.stability import FlipProbability, FrameAccuracy, TopFiveDistance
 from robustlit.metrics.tables import ALEXNET, ALEXNET_FLIPS, CATEGORIES, Baseline
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "CertifiedConfusion",
     "Estimate",
     "FlipProbability",
+    "FrameAccuracy",
     "GroupRobustness",
     "MeanCorruptionError",
     "RmsCalibrationError",
@@ -26,7 +27,5 @@ __all__ = [
     "TopFiveDistance",
     "bounded_mean",
     "confusion_cells",
-    "flip_shares",
     "proportion",
-    "top_five_distances",
 ]

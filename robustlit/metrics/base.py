@@ -8,6 +8,8 @@ from torchmetrics import Metric
 
 from robustlit.errors import InputError
 
+_MOST_PARTS = 1000
+
 
 def check_per_image(**tensors: Tensor) -> None:
     """Refuse anything but vectors of one length, which broadcasting would otherwise turn into a wrong count."""
@@ -36,6 +38,8 @@ class RowMetric(Metric):
 
     def _keep(self, *columns: Tensor) -> None:
         self.rows.append(torch.column_stack([column.detach().to(self.device, torch.float64) for column in columns]))
+        if len(self.rows) > _MOST_PARTS:  # a tensor costs far more memory than the row in it
+            self.rows[:] = [torch.cat(self.rows)]
 
     def _table(self) -> Tensor:
         parts = [self.rows] if isinstance(self.rows, Tensor) else self.rows

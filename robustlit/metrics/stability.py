@@ -3,14 +3,17 @@
 Labels play no part, so a constant model is perfect: show accuracy beside these figures.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
 
 from robustlit.errors import InputError, nearest
+from robustlit.measures import Estimate
+from robustlit.metrics.base import RowMetric
+from robustlit.metrics.intervals import bounded_mean
 from robustlit.metrics.tables import ALEXNET_FLIPS
 
 _VALIDATION_PERTURBATIONS = ("speckle_noise", "gaussian_blur", "spatter", "shear")
@@ -44,36 +47,58 @@ def _frame_pairs(name: str, frames: Tensor, difficulty: int) -> tuple[Tensor, Te
     return frames[:, :1].expand_as(later) if "noise" in name else frames[:, :-gap], later
 
 
-class _SequenceMean(Metric):
-    """A mean within each sequence, then over sequences, then over perturbations other than the validation ones."""
+class _SequenceMean(RowMetric):
+    """A mean within each sequence, then over sequences, then over the ``averaged`` perturbations.
 
-    full_state_update = False
+    Those default to all but ImageNet-P's validation ones. The keys are ``NAME/KEY`` and, for the last mean, ``KEY``.
+    """
+
     higher_is_better = False
-    sums: Tensor
-    sequences: Tensor
+    key: str
+    most = 1
 
-    def __init__(self, perturbations: Iterable[str], difficulty: int, **options: Any) -> None:
-        super().__init__(**options)
+    def __init__(
+        self,
+        perturbations: Iterable[str],
+        *,
+        difficulty: int = 1,
+        averaged: Container[str] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(2, **options)
         self.perturbations, self.difficulty = list(dict.fromkeys(perturbations)), difficulty
-        self.add_state("sums", torch.zeros(len(self.perturbations), dtype=torch.float64), dist_reduce_fx="sum")
-        self.add_state("sequences", torch.zeros(len(self.perturbations), dtype=torch.long), dist_reduce_fx="sum")
+        self.averaged = {*self.perturbations} - {*_VALIDATION_PERTURBATIONS} if averaged is None else averaged
+
+    def compute(self) -> dict[str, Tensor]:
+        return {key: self._figure(estimate.value) for key, estimate in self._estimates().items()}
+
+    def estimates(self) -> dict[str, Estimate]:
+        """The same figures, with an interval for each perturbation. Like ``compute``, every process must call it."""
+        with self.sync_context(should_sync=self.sync_on_compute):
+            return self._estimates()
 
     def _add(self, name: str, values: Tensor) -> None:
         if name not in self.perturbations:
             raise InputError(f"this metric has no perturbation {name!r}; {nearest(name, self.perturbations)}")
-        self.sums[self.perturbations.index(name)] += values.sum().to(self.device)
-        self.sequences[self.perturbations.index(name)] += len(values)
+        self._keep(torch.full_like(values, self.perturbations.index(name)), values)
 
-    def _means(self) -> dict[str, Tensor]:
-        rows = zip(self.perturbations, self.sums, self.sequences, strict=True)
-        return {name: total / count for name, total, count in rows if count}
+    def _estimates(self) -> dict[str, Estimate]:
+        kinds, values = self._table().T
+        # Sorted, so that not even the last digit depends on the order of arrival.
+        each = {
+            self.perturbations[int(kind)]: bounded_mean(values[kinds == kind].sort().values, most=self.most)
+            for kind in kinds.unique()
+        }
+        return self._summary(each)
 
+    def _summary(self, each: Mapping[str, Estimate]) -> dict[str, Estimate]:
+        return self._with_mean(each, self.key, self.key)
 
-def _with_mean(values: Mapping[str, Tensor], *, each: str, mean: str) -> dict[str, Tensor]:
-    figures = {f"{name}/{each}": value for name, value in values.items()}
-    if averaged := [value for name, value in values.items() if name not in _VALIDATION_PERTURBATIONS]:
-        figures[mean] = torch.stack(averaged).mean()
-    return figures
+    def _with_mean(self, each: Mapping[str, Estimate], key: str, mean_key: str) -> dict[str, Estimate]:
+        figures = {f"{name}/{key}": estimate for name, estimate in each.items()}
+        if averaged := [estimate for name, estimate in each.items() if name in self.averaged]:
+            figures[mean_key] = Estimate(fmean(one.value for one in averaged), min(one.n for one in averaged))
+        return figures
 
 
 class FlipProbability(_SequenceMean):
@@ -83,41 +108,45 @@ class FlipProbability(_SequenceMean):
     positive one for every perturbation that is averaged.
     """
 
+    key = "flip_probability"
+
     def __init__(
-        self,
-        perturbations: Iterable[str],
-        baseline: Mapping[str, float] | None = None,
-        *,
-        difficulty: int = 1,
-        **options: Any,
+        self, perturbations: Iterable[str], baseline: Mapping[str, float] | None = None, **options: Any
     ) -> None:
-        if difficulty != 1 and baseline == ALEXNET_FLIPS:
-            raise InputError(f"AlexNet's flip probabilities are for difficulty 1, not {difficulty}")
-        super().__init__(perturbations, difficulty, **options)
-        self.baseline = dict(baseline or {})
+        super().__init__(perturbations, **options)
+        if self.difficulty != 1 and baseline == ALEXNET_FLIPS:
+            raise InputError(f"AlexNet's flip probabilities are for difficulty 1, not {self.difficulty}")
+        self.baseline = {name: flips for name, flips in (baseline or {}).items() if flips > 0}
 
     def update(self, name: str, predictions: Tensor) -> None:
         """Count (N, F) predicted classes, a row for each sequence."""
         self._add(name, flip_shares(name, predictions, difficulty=self.difficulty))
 
-    def compute(self) -> dict[str, Tensor]:
-        flips = self._means()
-        rates = {name: flip / self.baseline[name] for name, flip in flips.items() if self.baseline.get(name, 0) > 0}
-        relative = _with_mean(rates, each="flip_rate", mean="mfr")
-        if flips.keys() - rates.keys() - set(_VALIDATION_PERTURBATIONS):
+    def _summary(self, each: Mapping[str, Estimate]) -> dict[str, Estimate]:
+        rates = {
+            name: Estimate(f.value / self.baseline[name], f.n) for name, f in each.items() if name in self.baseline
+        }
+        relative = self._with_mean(rates, "flip_rate", "mfr")
+        if any(name in self.averaged for name in each.keys() - rates.keys()):
             relative.pop("mfr", None)
-        return _with_mean(flips, each="flip_probability", mean="flip_probability") | relative
+        return super()._summary(each) | relative
 
 
 class TopFiveDistance(_SequenceMean):
     """``top5_distance`` and ``NAME/top5_distance``. They are not divided by AlexNet's, and so are not mT5D."""
 
-    def __init__(self, perturbations: Iterable[str], *, difficulty: int = 1, **options: Any) -> None:
-        super().__init__(perturbations, difficulty, **options)
+    key, most = "top5_distance", 18
 
     def update(self, name: str, logits: Tensor) -> None:
         """Count (N, F, K) logits."""
         self._add(name, top_five_distances(name, logits, difficulty=self.difficulty))
 
-    def compute(self) -> dict[str, Tensor]:
-        return _with_mean(self._means(), each="top5_distance", mean="top5_distance")
+
+class FrameAccuracy(_SequenceMean):
+    """``accuracy`` and ``NAME/accuracy``, over all the frames."""
+
+    key, higher_is_better = "accuracy", True
+
+    def update(self, name: str, predictions: Tensor, labels: Tensor) -> None:
+        """Count (N, F) predicted classes against (N,) labels."""
+        self._add(name, (predictions.cpu() == labels.cpu()[:, None]).double().mean(dim=1))

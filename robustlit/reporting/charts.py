@@ -3,7 +3,7 @@
 import base64
 import io
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -16,9 +16,9 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from robustlit.evaluation.report import Report
-from robustlit.measures import Estimate
+from robustlit.measures import MEASURES, Estimate, Measure
 from robustlit.reporting import wording
-from robustlit.reporting.tables import end_names
+from robustlit.reporting.tables import BRACKET, group_keys
 
 WIDTH = 11
 MAX_LABEL = 44
@@ -53,7 +53,14 @@ _STYLE = {
 }
 
 Series = Sequence[tuple[float, Estimate]]
-Panels = Mapping[str, Mapping[str, Series]]
+Subjects = Mapping[str, tuple[Report, str]]
+"""From the label of each line or bar to the report and the set that it shows."""
+
+
+class Panel(NamedTuple):
+    title: str
+    measure: Measure
+    lines: Mapping[str, Series]
 
 
 @dataclass(frozen=True)
@@ -86,7 +93,7 @@ class Bar(NamedTuple):
     attacked: float | None
 
 
-def bars(report: Report, name: str, label: str) -> list[Bar]:
+def _bars(report: Report, name: str, label: str) -> list[Bar]:
     """One bar for a set, or one for each radius where proof and attack differ in it."""
     measures = ("sample_accuracy", "accuracy", "certified_accuracy", "attacked_accuracy")
     sample, whole, certified, attacked = (
@@ -95,21 +102,51 @@ def bars(report: Report, name: str, label: str) -> list[Bar]:
     accuracy = whole if sample is None else sample
     if not wording.two_radii(report) or attacked is None:
         return [Bar(label, accuracy, certified, attacked)] if accuracy is not None else []
-    proof, attack = (f"{_short(label, 28)}, {end.lower()}" for end in end_names(report))
+    proof, attack = (
+        f"{_short(label, 28)}, {end.lower()}" for end in wording.headings(report, ["certified", "attacked"])
+    )
     return [Bar(proof, accuracy, certified, None)] * (certified is not None) + [Bar(attack, accuracy, None, attacked)]
 
 
-def bracket_chart(title: str, rows: Sequence[Bar]) -> Chart | None:
-    return Chart(title, 0.85 + 0.42 * len(rows), partial(_draw_bars, rows)) if rows else None
+def report_charts(report: Report) -> dict[str, Chart]:
+    return charts_of({wording.set_label(report, name): (report, name) for name in wording.main_sets(report)})
 
 
-def line_chart(title: str, panels: Panels, *, axis: str, steps: bool = False) -> Chart | None:
-    """With ``steps``, a point's value holds only to its left, as a certificate holds only for smaller radii."""
-    filled = {name: {label: line for label, line in lines.items() if line} for name, lines in panels.items()}
-    filled = {name: lines for name, lines in filled.items() if lines}
-    if not filled:
-        return None
-    return Chart(title, 0.4 + 3 * -(-len(filled) // 3), partial(_draw_panels, filled, axis, steps))
+def charts_of(subjects: Subjects) -> dict[str, Chart]:
+    """Those of ``brackets``, ``radius`` and ``checkpoints`` that there are figures for. All share one threat model."""
+    bars = [bar for label, (report, name) in subjects.items() for bar in _bars(report, name, label)]
+    curves = {
+        label: [(point.radius, point.certified_accuracy) for point in report.sets[name].curve]
+        for label, (report, name) in subjects.items()
+        if name in report.sets and len(report.sets[name].curve) > 1
+    }
+    found = {
+        "brackets": Chart("Brackets", 0.85 + 0.42 * len(bars), partial(_draw_bars, bars)) if bars else None,
+        "radius": _line_chart(
+            "Certified accuracy against radius", [Panel("", MEASURES["certified"], curves)], "radius"
+        ),
+        "checkpoints": _line_chart("Over checkpoints", list(_histories(subjects)), "training step"),
+    }
+    return {name: chart for name, chart in found.items() if chart}
+
+
+def _histories(subjects: Subjects) -> Iterator[Panel]:
+    for first, _ in list(subjects.values())[:1]:
+        keys = dict.fromkeys([*BRACKET, "confusion/incorrect_certified", *first.measures], "")
+        keys |= {key: scenario for scenario in wording.scenarios(first)[:2] for key in group_keys(scenario)[:2]}
+        for (key, scenario), title in zip(keys.items(), wording.headings(first, keys), strict=True):
+            lines = {
+                label: [(at.step, figure) for at in report.history if (figure := at.metrics.get(f"{name}/{key}"))]
+                for label, (report, name) in subjects.items()
+                if len(report.history) > 1 and report.measure(key) == first.measure(key)
+            }
+            filled = {label: line for label, line in lines.items() if line}
+            yield Panel(f"{scenario}: {title.lower()}" if scenario else title, first.measure(key), filled)
+
+
+def _line_chart(title: str, panels: Sequence[Panel], axis: str) -> Chart | None:
+    filled = [panel for panel in panels if panel.lines]
+    return Chart(title, 0.4 + 3 * -(-len(filled) // 3), partial(_draw_panels, filled, axis)) if filled else None
 
 
 def _short(text: str, length: int = MAX_LABEL) -> str:
@@ -143,20 +180,23 @@ def _draw_bars(rows: Sequence[Bar], canvas: Canvas) -> None:
     canvas.legend(handles=handles, loc="outside lower center", ncols=len(handles), handlelength=1)
 
 
-def _draw_panels(panels: Panels, axis: str, steps: bool, canvas: Canvas) -> None:
-    labels = list(dict.fromkeys(label for lines in panels.values() for label in lines))
+def _draw_panels(panels: Sequence[Panel], axis: str, canvas: Canvas) -> None:
+    # Against the radius, a point's value holds only to its left, as a certificate holds only for smaller radii.
+    steps = axis == "radius"
+    labels = list(dict.fromkeys(label for panel in panels for label in panel.lines))
     rows = -(-len(panels) // 3)
     columns, handles = -(-len(panels) // rows), {}
-    for at, (title, lines) in enumerate(panels.items(), start=1):
+    for at, (title, measure, lines) in enumerate(panels, start=1):
         axes = canvas.add_subplot(rows, columns, at)
         for label, line in lines.items():
             handles[label] = _draw_line(axes, line, labels.index(label), steps)
         axes.set(title=_short(title), xlabel=axis)
-        axes.set_ylim(bottom=0)
         axes.grid(axis="y")
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=not steps))
         axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        if measure.format in ("percent", "proved"):
+            axes.set_ylim(bottom=0)
+            axes.yaxis.set_major_formatter(PercentFormatter(1))
     canvas.legend(list(handles.values()), list(map(_short, handles)), loc="outside lower center", ncols=4)
 
 
@@ -174,50 +214,3 @@ def _draw_line(axes: Axes, line: Series, number: int, steps: bool) -> Line2D:
         markersize=3.5,
         drawstyle="steps-pre" if steps else "default",
     )[0]
-
-
-def curve(report: Report, name: str) -> Series:
-    return [
-        (point.radius, point.certified_accuracy)
-        for point in report.sets[name].curve
-        if len(report.sets[name].curve) > 1
-    ]
-
-
-def history(report: Report, key: str) -> Series:
-    if len(report.history) < 2:
-        return []
-    return [(snapshot.step, snapshot.metrics[key]) for snapshot in report.history if key in snapshot.metrics]
-
-
-def followed_measures(report: Report) -> dict[str, str]:
-    """From the title of each panel over checkpoints to its key within a set."""
-    certified, attacked = end_names(report)
-    measures = {
-        "Accuracy": "accuracy",
-        certified: "certified_accuracy",
-        attacked: "attacked_accuracy",
-        "Incorrect, certified": "confusion/incorrect_certified",
-    }
-    for scenario in wording.scenarios(report)[:2]:
-        measures[f"{scenario}: {certified.lower()}"] = f"group/{scenario}/certified"
-        measures[f"{scenario}: {attacked.lower()}"] = f"group/{scenario}/attacked"
-    return measures
-
-
-def report_charts(report: Report) -> dict[str, Chart]:
-    """Those of ``brackets``, ``radius`` and ``checkpoints`` that the report has figures for."""
-    labels = {name: wording.set_label(report, name) for name in wording.main_sets(report)}
-    curves = {label: curve(report, name) for name, label in labels.items() if name in report.sets}
-    panels = {
-        title: {label: history(report, f"{name}/{measure}") for name, label in labels.items()}
-        for title, measure in followed_measures(report).items()
-    }
-    charts = {
-        "brackets": bracket_chart(
-            "Brackets", [bar for name, label in labels.items() for bar in bars(report, name, label)]
-        ),
-        "radius": line_chart("Certified accuracy against radius", {"": curves}, axis="radius", steps=True),
-        "checkpoints": line_chart("Over checkpoints", panels, axis="training step"),
-    }
-    return {name: chart for name, chart in charts.items() if chart}

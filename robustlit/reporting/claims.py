@@ -1,15 +1,15 @@
 """Judging claims: a proof can only confirm one, and an attack can only refute one."""
 
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from robustlit.errors import InputError, nearest
-from robustlit.evaluation.report import Findings, Verdict
-from robustlit.measures import Estimate
+from robustlit.evaluation.report import Findings, Report, Verdict
+from robustlit.measures import Estimate, Measure
 from robustlit.reporting import wording
-from robustlit.settings.claims import UNBOUNDED, Claim
+from robustlit.settings.claims import Claim
 from robustlit.threat import Threat
 
 Status = Literal["proved", "unrefuted", "unmet", "refuted", "untested"]
@@ -31,10 +31,12 @@ class Scope:
     corruptions: bool = False
     baseline: bool = False
     perturbations: bool = False
+    measures: Mapping[str, Measure] = field(default_factory=dict)
+    """Those of the user's metrics."""
 
 
 class Evidence(NamedTuple):
-    key: str
+    measure: Measure
     figure: Estimate
     description: str
 
@@ -53,8 +55,10 @@ class Bracket(NamedTuple):
 def check_claims(claims: Iterable[Claim], scope: Scope) -> None:
     """Refuse, before any work, a claim which this evaluation could neither prove nor attack."""
     for claim in claims:
-        pinned = claim.pinned(data=None, threat=scope.threat)
-        obstacle = _mismatch(pinned, scope.data) or _missing_set(pinned, scope) or _missing_ball(pinned, scope)
+        pinned = claim.pinned(data=None, threat=scope.threat, own=scope.measures)
+        obstacle = (
+            pinned.slip or _mismatch(pinned, scope.data) or _missing_set(pinned, scope) or _missing_ball(pinned, scope)
+        )
         if obstacle:
             raise InputError(f"cannot judge the claim that {statement(pinned)}: {obstacle}")
 
@@ -67,7 +71,9 @@ def judge_claims(report: Findings, claims: Iterable[Claim]) -> list[Verdict]:
     """
     verdicts = []
     for claim in claims:
-        pinned = claim.pinned(data=next(iter(wording.data_names(report)), None), threat=report.threat)
+        pinned = claim.pinned(
+            data=next(iter(wording.data_names(report)), None), threat=report.threat, own=report.measures
+        )
         status, reason = _judge(report, pinned)
         verdicts.append(Verdict(claim=pinned.model_dump(mode="json"), status=status, reason=reason))
     return verdicts
@@ -84,16 +90,21 @@ def failed_claims(verdicts: Iterable[Verdict]) -> list[Verdict]:
     ]
 
 
+def claims_in(report: Report) -> list[tuple[Claim, Verdict]]:
+    """The claims that a report has judged, each knowing the report's metrics."""
+    return [(Claim.parse(v.claim).pinned(data=None, threat=None, own=report.measures), v) for v in report.claims]
+
+
 def claimed(claim: Claim) -> str:
     """The claimed value, unrounded."""
-    if claim.measure == "top5_distance":
-        return f"{claim.value:.10g}"
-    return f"{claim.value * 100:.10g}{'' if claim.measure in UNBOUNDED else '%'}"
+    unit = claim.measure.format
+    return f"{claim.value:.10g}" if unit.startswith(".") else f"{claim.value * 100:.10g}{'%' * (unit != 'score')}"
 
 
 def statement(claim: Claim) -> str:
     where = (f" on {claim.data}" if claim.data else "") + (f" at {wording.ball(claim.threat)}" if claim.threat else "")
-    return f"{claim.metric} is at {'least' if claim.at_least else 'most'} {claimed(claim)}{where}"
+    verb = {True: "is at least", False: "is at most", None: "reaches"}[claim.measure.higher_is_better]
+    return f"{claim.metric} {verb} {claimed(claim)}{where}"
 
 
 def set_of(claim: Claim) -> str:
@@ -117,11 +128,16 @@ def bracket(report: Findings, claim: Claim) -> Bracket:
         return Bracket([], [], tested=False)
 
     def evidence(key: str, description: str) -> list[Evidence]:
-        return [Evidence(key, _with_interval(report, key), description)] if key in report.metrics else []
+        return (
+            [Evidence(report.measure(key), _with_interval(report, key), description)] if key in report.metrics else []
+        )
 
-    if claim.threat is None or not claim.bracketed:
-        measured = evidence(claim.metric, "measured") if claim.threat in (None, report.threat) else []
-        return Bracket(measured, measured, tested=bool(measured))
+    if claim.threat is None or not claim.measure.bracketed:
+        needs, ran_at = claim.measure.needs, {"proof": report.threat, "attack": wording.attack_ball(report)}
+        same = all(ran_at[work] == claim.threat for work in ran_at if work in needs)
+        measured = evidence(claim.metric, "measured") if same else []
+        # An attack that fails proves nothing, whichever metric reads its results.
+        return Bracket([] if "attack" in needs else measured, measured, tested=bool(measured))
 
     name, parent = set_of(claim), claim.metric.rpartition("/")[0]
     suffix = "_accuracy" if parent == name else ""
@@ -132,7 +148,9 @@ def bracket(report: Findings, claim: Claim) -> Bracket:
         proofs = {report.threat.at(point.radius): point.certified_accuracy for point in curve}
         proofs[report.threat] = report.metrics[certified]
         balls = sorted((ball for ball in proofs if _within(claim.threat, ball)), key=lambda ball: ball.eps)
-        floors = [Evidence(certified, proofs[ball], f"certified at {wording.ball(ball)}") for ball in balls]
+        floors = [
+            Evidence(report.measure(certified), proofs[ball], f"certified at {wording.ball(ball)}") for ball in balls
+        ]
     attacked, attacks = wording.attack_ball(report), []
     if report.attack and attacked and _within(attacked, claim.threat):
         attacks = evidence(f"{parent}/attacked{suffix}", f"after {report.attack.name} at {wording.ball(attacked)}")
@@ -174,11 +192,13 @@ def _within(inner: Threat, outer: Threat) -> bool:
 
 
 def _judge(report: Findings, claim: Claim) -> tuple[Status, str]:
-    if obstacle := _mismatch(claim, wording.data_names(report)):
+    if obstacle := claim.slip or _mismatch(claim, wording.data_names(report)):
         return "untested", obstacle
     floors, ceilings, tested, certified = bracket(report, claim)
+    measure = claim.measure
+    counts_proofs = measure.bracketed or ("proof" in measure.needs and measure.higher_is_better)
     # Each smoothing certificate is wrong with probability alpha, so that share of them proves nothing.
-    slack = (report.certifier.alpha or 0) if report.certifier and claim.bracketed else 0
+    slack = (report.certifier.alpha or 0) if report.certifier and counts_proofs else 0
     slack *= _certificates_per_trial(report, claim)
 
     def told(found: Iterable[Evidence]) -> str:
@@ -187,7 +207,7 @@ def _judge(report: Findings, claim: Claim) -> tuple[Status, str]:
     def ends(evidence: Evidence) -> tuple[float, float]:
         """The worse end, then the better. With no interval there is no allowance to make."""
         low, high = evidence.figure.interval or (evidence.figure.value, evidence.figure.value)
-        return (low, high) if claim.at_least else (high, low)
+        return (low, high) if measure.higher_is_better else (high, low)
 
     for evidence in ceilings:
         if not claim.reached_by(ends(evidence)[1]):
@@ -202,13 +222,13 @@ def _judge(report: Findings, claim: Claim) -> tuple[Status, str]:
     if claim.names_proof and claim.threat and not any(claim.reached_by(floor.figure.value) for floor in floors):
         return "untested", f"nothing was certified at {wording.ball(claim.threat)}"
     if not tested:
-        if claim.threat and claim.bracketed and (floors or ceilings):
+        if claim.threat and measure.bracketed and (floors or ceilings):
             return "untested", f"not proved, and no attack measured it at {wording.ball(claim.threat)}"
         where = f" at {wording.ball(claim.threat)}" if claim.threat else ""
         return "untested", f"this evaluation did not measure {claim.metric}{where}"
     if claim.must_survive and not (ceilings[0].figure.interval and claim.reached_by(ends(ceilings[0])[0])):
         return "unmet", f"its whole interval must reach the claim: {told(ceilings[:1])}"
-    return "unrefuted", f"neither proved nor refuted: {told([*floors[:1], *ceilings[: claim.bracketed]])}"
+    return "unrefuted", f"neither proved nor refuted: {told(dict.fromkeys([*floors[:1], *ceilings[:1]]))}"
 
 
 def _certificates_per_trial(report: Findings, claim: Claim) -> int:
@@ -219,9 +239,11 @@ def _certificates_per_trial(report: Findings, claim: Claim) -> int:
 
 
 def _describe(evidence: Evidence) -> str:
-    key, figure, description = evidence
-    spread = f"95% interval {wording.interval(key, figure)}" if figure.interval else "no interval, so taken as it is"
-    return f"{wording.show(key, figure.value)} {description} ({spread}, n={figure.n:,})"
+    measure, figure, description = evidence
+    spread = (
+        f"95% interval {wording.interval(measure, figure)}" if figure.interval else "no interval, so taken as it is"
+    )
+    return f"{wording.show(measure, figure.value)} {description} ({spread}, n={figure.n:,})"
 
 
 def _mismatch(claim: Claim, data: Sequence[str]) -> str | None:
@@ -241,12 +263,12 @@ def _missing_set(claim: Claim, scope: Scope) -> str | None:
     sets = ["clean", *scope.shifts, *["corruptions"] * scope.corruptions, *["perturbations"] * scope.perturbations]
     if family not in sets:
         return f"no set is called {family!r}; {nearest(family, sets)}"
-    if claim.measure in ("ce", "mce", "relative_mce") and not scope.baseline:
+    if "baseline" in claim.measure.needs and not scope.baseline:
         return "it needs corruptions.baseline"
     if scenario := scenario_of(claim):
         if not scope.scenarios:
             return "no scenario is played"
-        if scenario not in (played := [*scope.scenarios, "targeted", "untargeted"]):
+        if scenario not in (played := [*scope.scenarios, *wording.ORDINARY_GAMES]):
             return f"no scenario is called {scenario!r}; {nearest(scenario, played)}"
     return None
 
@@ -256,9 +278,15 @@ def _missing_ball(claim: Claim, scope: Scope) -> str | None:
         return None
     if scope.threat is None:
         return "this evaluation has no threat"
-    if not claim.bracketed:
-        same = claim.threat == scope.threat and scope.certified_radii
-        return None if same else f"it needs a certifier at {wording.ball(claim.threat)}"
+    if not claim.measure.bracketed:
+        if "proof" in claim.measure.needs and not (claim.threat == scope.threat and scope.certified_radii):
+            return f"it needs a certifier at {wording.ball(claim.threat)}"
+        if "attack" not in claim.measure.needs:
+            return None
+        if claim.must_prove:
+            return "it must be proved, and an attack proves nothing"
+        same = scope.attack_eps is not None and claim.threat == scope.threat.at(scope.attack_eps)
+        return None if same else f"it needs an attack at {wording.ball(claim.threat)}"
     if any(_within(claim.threat, scope.threat.at(eps)) for eps in scope.certified_radii):
         return None
     if claim.must_prove:

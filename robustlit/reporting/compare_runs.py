@@ -26,7 +26,8 @@ def compare(runs: Sequence[Path | str], out: Path | str, *, console: Console | N
     if not 1 <= len(runs) <= MAX_RUNS:
         raise InputError(f"compare takes from 1 to {MAX_RUNS} runs, not {len(runs)}")
     comparison = Comparison({name: read_report(path) for name, path in _named(runs).items()})
-    console, out, tables = console or Console(), Path(out), comparison.tables()
+    console, out = console or Console(), Path(out)
+    tables = [table for section in comparison.tables.values() for table in section]
     write_text(out / "compare.html", comparison_page(comparison))
     write_text(out / "compare.csv", to_csv(comparison.records()))
     write_text(
@@ -34,7 +35,7 @@ def compare(runs: Sequence[Path | str], out: Path | str, *, console: Console | N
         "\n".join([*map(to_markdown, tables), *(f"> {markdown(caution)}\n" for caution in comparison.cautions())]),
     )
     write_text(out / "compare.tex", "\n".join([r"% Needs \usepackage{booktabs}", *map(to_latex, tables)]))
-    for table in [comparison.accuracy_table(), *comparison.leaderboards()]:
+    for table in (table for name in ("accuracy", "own_metrics", "claims") for table in comparison.tables[name]):
         print_table(table, console)
     print_cautions(comparison.cautions(), console)
     return out / "compare.html"

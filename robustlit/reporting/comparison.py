@@ -1,16 +1,22 @@
 """Several runs side by side. Runs are set against each other only where data and threat model are the same."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 from robustlit.evaluation.report import Report
+from robustlit.measures import Measure
 from robustlit.reporting import tables, wording
 from robustlit.reporting.leaderboard import baseline_errors, fingerprint, leaderboards
 from robustlit.reporting.summary import Headline, cautions
-from robustlit.reporting.table import Cell, Table
-from robustlit.reporting.tables import Row
+from robustlit.reporting.table import Row, Table
+
+_LED = {
+    "accuracy": "accuracy",
+    "certified_accuracy": "certified accuracy",
+    "attacked_accuracy": "accuracy under attack",
+}
 
 
 def setting(report: Report) -> str:
@@ -27,130 +33,109 @@ class Comparison:
     runs: dict[str, Report]
 
     @cached_property
-    def cohorts(self) -> list[dict[str, Report]]:
-        """The runs that can be set against each other, in the order given."""
+    def cohorts(self) -> dict[str, dict[str, Report]]:
+        """The runs that can be set against each other, under their setting's number. A lone setting has none."""
         found: dict[object, dict[str, Report]] = defaultdict(dict)
         for name, report in self.runs.items():
             attacked = wording.attack_ball(report) or report.threat
             found[fingerprint(report, "clean"), report.threat, attacked][name] = report
-        return list(found.values())
+        return {str(number) * (len(found) > 1): cohort for number, cohort in enumerate(found.values(), start=1)}
 
-    def _ordered(self) -> Iterator[tuple[str, str, Report]]:
-        for number, cohort in enumerate(self.cohorts, start=1):
-            for name, report in cohort.items():
-                yield (str(number) if len(self.cohorts) > 1 else ""), name, report
-
+    @cached_property
     def _sets(self) -> list[str]:
         return list(dict.fromkeys(name for report in self.runs.values() for name in wording.main_sets(report)))
 
+    @cached_property
     def _legend(self) -> str:
-        settings = [setting(next(iter(cohort.values()))) for cohort in self.cohorts]
-        if len(settings) == 1:
-            return f"All on {settings[0]}."
-        return " ".join(f"Setting {number}: {words}." for number, words in enumerate(settings, start=1))
+        return " ".join(
+            f"{f'Setting {number}:' if number else 'All on'} {setting(next(iter(cohort.values())))}."
+            for number, cohort in self.cohorts.items()
+        )
 
-    def _stacked(self, title: str, columns: Sequence[str], rows_of: Callable[[Report, str], Iterable[Row]]) -> Table:
-        """``rows_of`` gives the rows of one run on one set, each starting with the set's label."""
+    @cached_property
+    def _own_measures(self) -> dict[str, list[Measure]]:
+        """The different metrics that each of the users' keys stands for."""
+        found: dict[str, list[Measure]] = defaultdict(list)
+        for key, measure in dict.fromkeys(pair for report in self.runs.values() for pair in report.measures.items()):
+            found[key].append(measure)
+        return found
+
+    def _stacked(
+        self,
+        title: str,
+        keys: Sequence[str],
+        rows_of: Callable[[Report, str, Sequence[str]], list[Row]] = tables.figure_rows,
+        *more: str,
+    ) -> Table:
+        """``rows_of`` gives one run's rows on one set, with a cell at the end for each of the ``more`` columns."""
         rows = [
-            [number, row[0], run, *row[1:]]
-            for cohort_number in dict.fromkeys(number for number, _, _ in self._ordered())
-            for name in self._sets()
-            for number, run, report in self._ordered()
-            if number == cohort_number
-            for row in rows_of(report, name)
+            [number, label, run, *cells]
+            for number, cohort in self.cohorts.items()
+            for name in self._sets
+            for run, report in cohort.items()
+            for label, *cells in rows_of(report, name, keys)
         ]
-        return Table.of(title, ["Setting", "Set", "Run", *columns], rows, self._legend())
+        first = next(iter(self.runs.values()))
+        headings = [self._own_measures.get(key, [first.measure(key)])[0].title for key in keys]
+        return Table.of(title, ["Setting", "Set", "Run", "Images", *headings, *more], rows, self._legend)
 
-    def run_table(self) -> Table:
-        rows = [
-            [
-                number,
-                run,
-                report.model.method or "",
-                report.model.sha256[:12],
-                wording.certifier_name(report),
-                wording.attack_name(report),
-            ]
-            for number, run, report in self._ordered()
-        ]
-        return Table.of("Runs", ["Setting", "Run", "Training", "Model", "Certifier", "Attack"], rows, self._legend())
+    @cached_property
+    def tables(self) -> dict[str, list[Table]]:
+        """By the section of the page. Those that no run can fill are left out."""
 
-    def accuracy_table(self) -> Table:
-        return self._stacked("Accuracy", ["Images", "Accuracy", "Certified", "Attacked"], tables.accuracy_rows)
+        def with_baseline(report: Report, name: str, keys: Sequence[str]) -> list[Row]:
+            baseline = report.corruptions.baseline if report.corruptions else None
+            return [[*row, baseline or ""] for row in tables.figure_rows(report, name, keys)]
 
-    def four_cell_tables(self) -> list[Table]:
-        return [
-            self._stacked(title, ["Images", *tables.CELLS.values()], partial(tables.four_cell_rows, kind=kind))
-            for kind, title in tables.FOUR_CELL_TITLES.items()
-        ]
-
-    def group_tables(self) -> list[Table]:
-        columns = ["Certified", "Attacked", "Accuracy", "Target accuracy"]
         played = [scenario for report in self.runs.values() for scenario in wording.scenarios(report)]
-        return [
-            self._stacked(f"Group robustness: {scenario}", columns, partial(tables.group_rows, scenario=scenario))
-            for scenario in dict.fromkeys([*played, "targeted", "untargeted"])
+        runs = [
+            [number, run, r.model.method or "", r.model.sha256[:12], wording.certifier_name(r), wording.attack_name(r)]
+            for number, cohort in self.cohorts.items()
+            for run, r in cohort.items()
         ]
-
-    def corruption_table(self) -> Table:
-        measures = {"mean_error": "Mean error", "mce": "mCE", "relative_mce": "Relative mCE"}
-
-        def rows_of(report: Report, name: str) -> Iterator[Row]:
-            if name == "corruptions" and report.corruptions:
-                keys = [f"corruptions/{measure}" for measure in measures]
-                cells = [Cell.of(key, report.metrics.get(key), with_n=True) for key in keys]
-                yield [wording.set_label(report, name), *cells, report.corruptions.baseline or ""]
-
-        return self._stacked("Corruptions", [*measures.values(), "Baseline"], rows_of)
-
-    def leaderboards(self) -> list[Table]:
-        return leaderboards(self.runs)
-
-    def tables(self) -> list[Table]:
-        """All that have rows."""
-        found = [self.accuracy_table(), *self.four_cell_tables(), *self.group_tables(), self.corruption_table()]
-        return [table for table in [*found, *self.leaderboards(), self.run_table()] if table]
+        found = {
+            "accuracy": [self._stacked("Accuracy", tables.BRACKET, tables.accuracy_rows)],
+            "cells": [
+                self._stacked(title, [f"{kind}/{cell}" for cell in tables.CELLS])
+                for kind, title in tables.FOUR_CELL_TITLES.items()
+            ],
+            "uncertified": [self._stacked("Broken and open", tables.UNCERTIFIED)],
+            "groups": [
+                self._stacked(f"Group robustness: {scenario}", tables.group_keys(scenario), tables.group_rows)
+                for scenario in dict.fromkeys([*played, *wording.ORDINARY_GAMES])
+            ],
+            "corruptions": [self._stacked("Corruptions", tables.MEANS, with_baseline, "Baseline")],
+            "own_metrics": [self._stacked("Your metrics", list(self._own_measures))],
+            "claims": leaderboards(self.runs),
+            "runs": [
+                Table.of("Runs", ["Setting", "Run", "Training", "Model", "Certifier", "Attack"], runs, self._legend)
+            ],
+        }
+        return {section: list(filter(None, members)) for section, members in found.items()}
 
     def cautions(self) -> list[str]:
         found = []
         if len(self.cohorts) > 1:
             found.append("These runs differ in data or threat model. Compare figures only within one setting.")
-        for cohort in self.cohorts:
-            for name in self._sets():
+        for cohort in self.cohorts.values():
+            for name in self._sets:
                 measured = [report for report in cohort.values() if f"{name}/accuracy" in report.metrics]
                 if len({fingerprint(report, name) for report in measured}) > 1:
                     found.append(f"The images of {name} differ among {', '.join(cohort)}: do not compare those rows.")
             if len({baseline_errors(report) for report in cohort.values() if "corruptions/mce" in report.metrics}) > 1:
                 found.append(f"The baselines differ among {', '.join(cohort)}: compare mean errors, and not mCE.")
+        for key, measures in self._own_measures.items():
+            if len(measures) > 1:
+                sources = "; ".join(measure.source for measure in measures)
+                found.append(f"The metric {key} is not the same in every run, so do not compare it: {sources}.")
         return found + [f"{run}: {caution}" for run, report in self.runs.items() for caution in cautions(report)]
 
-    def findings(self) -> list[Headline]:
+    def findings(self) -> Iterator[Headline]:
         """The leader on each clean measure, within each setting."""
-        measures = {
-            "accuracy": "accuracy",
-            "certified_accuracy": "certified accuracy",
-            "attacked_accuracy": "accuracy under attack",
-        }
-        found = []
-        for number, cohort in enumerate(self.cohorts, start=1):
-            for measure, words in measures.items():
-                key = f"clean/{measure}"
-                figures = {run: report.metrics[key] for run, report in cohort.items() if key in report.metrics}
-                if len(figures) < 2:
-                    continue
-                first, second = sorted(figures, key=lambda run: -figures[run].value)[:2]
-                best, next_best = figures[first], figures[second]
-                apart = best.interval and next_best.interval and best.interval[0] > next_best.interval[1]
-                detail = f"{second} has {wording.show(key, next_best.value)}."
-                detail += "" if apart else " Their intervals overlap, so the order may be chance."
-                suites = {wording.attack_name(cohort[run]) for run in (first, second)}
-                detail += " They faced different attacks." * (measure == "attacked_accuracy" and len(suites) > 1)
-                where = f" in setting {number}" * (len(self.cohorts) > 1)
-                verb = "shares" if best.value == next_best.value else "has"
-                found.append(
-                    Headline(f"{first} {verb} the highest {words}{where}: {wording.show(key, best.value)}.", detail)
-                )
-        return found
+        own = {key: first.title for key, (first, *others) in self._own_measures.items() if not others}
+        for number, cohort in self.cohorts.items():
+            for key, words in (_LED | own).items():
+                yield from _leader(cohort, f"clean/{key}", words + f" in setting {number}" * bool(number))
 
     def records(self) -> Iterator[Sequence[str | float | None]]:
         """A header, then every figure of every run, unrounded, with what it was measured on."""
@@ -169,3 +154,23 @@ class Comparison:
             for key, figure in report.metrics.items():
                 generated = wording.is_generated(report, key.partition("/")[0])
                 yield (run, key, figure.value, figure.n, *(figure.interval or (None, None)), generated, *context)
+
+
+def _leader(cohort: dict[str, Report], key: str, words: str) -> Iterator[Headline]:
+    figures = {run: report.metrics[key] for run, report in cohort.items() if key in report.metrics}
+    if len(figures) < 2 or (measure := cohort[next(iter(figures))].measure(key)).higher_is_better is None:
+        return
+    first, second = sorted(figures, key=lambda run: figures[run].value, reverse=measure.higher_is_better)[:2]
+    best, next_best = figures[first], figures[second]
+    detail = f"{second} has {wording.show(measure, next_best.value)}."
+    if not (best.interval and next_best.interval):
+        detail += " They have no intervals, so the order may be chance."
+    elif best.interval[0] <= next_best.interval[1] and next_best.interval[0] <= best.interval[1]:
+        detail += " Their intervals overlap, so the order may be chance."
+    if "attack" in measure.needs and wording.attack_name(cohort[first]) != wording.attack_name(cohort[second]):
+        detail += " They faced different attacks."
+    verb, end = (
+        "shares" if best.value == next_best.value else "has",
+        "highest" if measure.higher_is_better else "lowest",
+    )
+    yield Headline(f"{first} {verb} the {end} {words}: {wording.show(measure, best.value)}.", detail)

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 from robustlit.evaluation.report import GroupDetails, PairRisk, Picture, Report
 from robustlit.reporting import wording
 from robustlit.reporting.summary import weakest_pairs
-from robustlit.reporting.table import Cell, Table
-from robustlit.reporting.tables import Row, end_names
+from robustlit.reporting.table import Cell, Row, Table
 
 MAX_CLASSES = 16
 MAX_PAIRS = 8
@@ -38,7 +37,7 @@ def _tile(report: Report, key: str, *, complement: bool = False, png: str | None
         return None
     value = 1 - figure.value if complement else figure.value
     heat = None if key.endswith("/ce") else value
-    return Tile(wording.show(key, value), heat, hint=f"n={figure.n:,}", png=png)
+    return Tile(wording.show(report.measure(key), value), heat, hint=f"n={figure.n:,}", png=png)
 
 
 def corruption_maps(report: Report) -> list[HeatMap]:
@@ -146,7 +145,7 @@ def _risk_tile(risk: PairRisk | None) -> Tile | None:
 
 
 def _pair_columns(report: Report) -> tuple[str, str]:
-    certified, attacked = end_names(report)
+    certified, attacked = wording.headings(report, ["certified", "attacked"])
     return attacked.replace("Attacked", "Reached by attack"), certified.replace("Certified", "Not ruled out")
 
 
@@ -211,6 +210,7 @@ def provenance_table(report: Report) -> Table:
         "Attack": wording.attack_name(report),
         "Corruptions": report.corruptions and report.corruptions.source,
         "Perturbations": report.perturbations and report.perturbations.source,
+        **{f"Metric {key}": measure.source for key, measure in report.measures.items()},
         "Seed": report.seed,
         "Versions": ", ".join(f"{name} {version}" for name, version in report.versions.items()),
     }

@@ -7,9 +7,17 @@ from typing import NamedTuple
 
 from robustlit.evaluation.report import Report
 from robustlit.reporting import wording
-from robustlit.reporting.claims import Evidence, bracket, claimed, is_about, judge_claims, scenario_of, set_of
-from robustlit.reporting.table import Cell, Table
-from robustlit.reporting.tables import Row
+from robustlit.reporting.claims import (
+    Evidence,
+    bracket,
+    claimed,
+    claims_in,
+    is_about,
+    judge_claims,
+    scenario_of,
+    set_of,
+)
+from robustlit.reporting.table import Cell, Row, Table
 from robustlit.settings.claims import Claim
 
 _PRECEDENCE = ("refuted", "unmet", "proved", "unrefuted", "untested")
@@ -21,8 +29,12 @@ class Analysis(NamedTuple):
     ranks: bool = True
     """False for a ceiling from a smaller ball, or none: a model must not rank high for not being attacked."""
 
+    @property
+    def value(self) -> float:
+        return self.evidence.figure.value
 
-class Entry(NamedTuple):
+
+class Standing(NamedTuple):
     run: str
     claim: Claim
     verdict: Cell
@@ -47,30 +59,20 @@ def fingerprint(report: Report, name: str) -> str:
 
 def leaderboards(runs: Mapping[str, Report]) -> list[Table]:
     """One table for each question: the same metric, images, threat model, game and baseline."""
-    boards: dict[object, dict[object, Entry]] = defaultdict(dict)
+    boards: dict[object, dict[object, Standing]] = defaultdict(dict)
     for run, report in runs.items():
-        for verdict in report.claims:
-            claim = Claim.model_validate(verdict.claim)
+        for claim, _ in claims_in(report):
             if is_about(report, claim):
                 # From here the fingerprint identifies the data, whatever another run calls it.
                 claim = claim.model_copy(update={"data": None})
-            question = _question(report, claim)
-            analyses = {
+            alike = {
                 name: other
                 for name, other in runs.items()
-                if _classifier(other) == _classifier(report) and _question(other, claim) == question
+                if (_classifier(other), _terms(other, claim)) == (_classifier(report), _terms(report, claim))
             }
-            other_samples = {
-                name: other
-                for name, other in runs.items()
-                if _classifier(other) == _classifier(report) and _same_but_for_sample(report, other, claim)
-            }
-            boards[question].setdefault((_classifier(report), claim.value), _entry(run, claim, analyses, other_samples))
-    tables = []
-    for board in boards.values():
-        entries = list(board.values())
-        tables.append(_table(entries, runs[entries[0].run]))
-    return tables
+            board = boards[fingerprint(report, set_of(claim)), _terms(report, claim)]
+            board.setdefault((_classifier(report), claim.value), _standing(run, claim, alike))
+    return [_table(list(board.values()), runs) for board in boards.values()]
 
 
 def _classifier(report: Report) -> object:
@@ -78,16 +80,20 @@ def _classifier(report: Report) -> object:
     return report.model.sha256, report.model.weights, report.certifier.sigma if report.certifier else None
 
 
-def _question(report: Report, claim: Claim) -> object:
-    return fingerprint(report, set_of(claim)), _terms(report, claim)
-
-
 def _terms(report: Report, claim: Claim) -> object:
     clean = report.sets.get("clean")
     group = clean.groups.get(scenario_of(claim)) if clean else None
     pairs = group and frozenset((risk.source, risk.target) for risk in group.risks)
     game = group and (group.need, group.reuse, frozenset(group.must_include), pairs)
-    return claim.metric, claim.data, claim.threat, game, claim.measure.endswith("ce") and baseline_errors(report)
+    measure = report.measure(claim.metric)
+    return (
+        claim.metric,
+        measure,
+        claim.data,
+        claim.threat,
+        game,
+        "baseline" in measure.needs and baseline_errors(report),
+    )
 
 
 def baseline_errors(report: Report) -> tuple[float | None, ...]:
@@ -99,15 +105,13 @@ def baseline_errors(report: Report) -> tuple[float | None, ...]:
     return tuple(errors)
 
 
-def _same_but_for_sample(report: Report, other: Report, claim: Claim) -> bool:
-    first, second = (run.sets.get(set_of(claim)) for run in (report, other))
-    same_images = first and second and first.digest and first.digest == second.digest
-    return bool(same_images) and _terms(report, claim) == _terms(other, claim)
-
-
-def _entry(run: str, claim: Claim, analyses: Mapping[str, Report], other_samples: Mapping[str, Report]) -> Entry:
-    """Another sample of the same images can refute a claim, though its figures are not ranked."""
-    statuses = {name: judge_claims(report, [claim])[0].status for name, report in analyses.items()}
+def _standing(run: str, claim: Claim, alike: Mapping[str, Report]) -> Standing:
+    """``alike`` are of the same classifier. Another sample of the same images can refute, though it is not ranked."""
+    part = set_of(claim)
+    analyses = {
+        name: other for name, other in alike.items() if fingerprint(other, part) == fingerprint(alike[run], part)
+    }
+    statuses = {name: judge_claims(report, [claim])[0].status for name, report in alike.items()}
     brackets = {name: bracket(report, claim) for name, report in analyses.items()}
     floors = [Analysis(name, evidence) for name, found in brackets.items() for evidence in found.floors]
     ceilings = [
@@ -116,57 +120,51 @@ def _entry(run: str, claim: Claim, analyses: Mapping[str, Report], other_samples
         for evidence in found.ceilings[:1]
         if found.tested or statuses[name] in ("refuted", "unmet")
     ]
-
-    def merit(analysis: Analysis) -> float:
-        return _merit(claim, analysis)
-
-    floor, ceiling = max(floors, key=merit, default=None), min(ceilings, key=merit, default=None)
-    verdicts = set(statuses.values())
-    if claim.names_proof and floor and all(claim.reached_by(e.evidence.figure.value) for e in (floor, *ceilings)):
+    floor = max(floors, key=lambda analysis: claim.merit(analysis.value), default=None)
+    ceiling = min(ceilings, key=lambda analysis: claim.merit(analysis.value), default=None)
+    verdicts = {statuses[name] for name in analyses}
+    if claim.names_proof and floor and all(claim.reached_by(end.value) for end in (floor, *ceilings)):
         verdicts = verdicts - {"unmet"} or verdicts  # one run's weak verifier is made up for by another's
     status = min(verdicts, key=_PRECEDENCE.index)
     verdict = Cell(status, tone=status)
-    for name, report in other_samples.items() if status != "refuted" else ():
-        if judge_claims(report, [claim])[0].status == "refuted":
+    digests = {name: report.sets[part].digest for name, report in alike.items() if part in report.sets}
+    for name, digest in digests.items() if status != "refuted" else ():
+        if digest and digest == digests.get(run) and statuses[name] == "refuted":
             verdict = Cell("refuted", basis=f"by {name}", tone="refuted")
-    return Entry(run, claim, verdict, floor, ceiling)
+    return Standing(run, claim, verdict, floor, ceiling)
 
 
-def _merit(claim: Claim, analysis: Analysis) -> float:
-    return analysis.evidence.figure.value * (1 if claim.at_least else -1)
+def _table(entries: list[Standing], runs: Mapping[str, Report]) -> Table:
+    claim, report = entries[0].claim, runs[entries[0].run]
+    by_proof, bracketed = claim.names_proof, claim.measure.bracketed
 
-
-def _table(entries: list[Entry], report: Report) -> Table:
-    claim = entries[0].claim
-    by_proof = claim.measure.startswith("certified")
-
-    def score(entry: Entry) -> float:
+    def score(entry: Standing) -> float:
         analysis = entry.floor if by_proof else entry.ceiling
-        return _merit(claim, analysis) if analysis and analysis.ranks else float("-inf")
+        return claim.merit(analysis.value) if analysis and analysis.ranks else float("-inf")
 
     def cells(analysis: Analysis | None) -> Row:
         if analysis is None:
             return [wording.ABSENT, ""]
         source = analysis.run if analysis.ranks else f"{analysis.run}: {analysis.evidence.description}"
-        return [Cell.of(analysis.evidence.key, analysis.evidence.figure), source]
+        return [Cell.of(analysis.evidence.measure, analysis.evidence.figure), source]
 
     scores = {score(entry) for entry in entries}
-    rows: list[Row] = [
+    rows = [
         [
             Cell.count(None if score(entry) == float("-inf") else 1 + sum(other > score(entry) for other in scores)),
             entry.run,
             Cell(claimed(entry.claim), entry.claim.value),
             entry.verdict,
-            *cells(entry.floor if claim.bracketed else None),
+            *cells(entry.floor if bracketed else None),
             *cells(entry.ceiling),
         ]
         for entry in sorted(entries, key=score, reverse=True)
     ]
-    ceiling = "Best attack" if claim.bracketed else "Measured"
+    ceiling = "Best attack" if bracketed else "Measured"
     name = set_of(claim)
     title = f"Claims on {claim.metric}{wording.qualifiers(report, name)}: {claim.data or wording.data_name(report)}"
     title += "" if claim.data else f" [{fingerprint(report, name)[:8]}]"
     title += f", {wording.ball(claim.threat)}" if claim.threat else ""
-    basis = "best proof" if by_proof else "strongest attack" if claim.bracketed else "worst measurement"
+    basis = "best proof" if by_proof else "strongest attack" if bracketed else "worst measurement"
     note = f"Ranked by the {basis} among all runs on the same model and images."
     return Table.of(title, ["Rank", "Run", "Claimed", "Verdict", "Best proof", "from", ceiling, "from"], rows, note)

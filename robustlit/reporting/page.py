@@ -26,22 +26,13 @@ def report_page(report: Report) -> str:
 
 
 def comparison_page(comparison: Comparison) -> str:
-    drawn: dict[str, list[charts.Chart]] = {"brackets": [], "radius": [], "checkpoints": []}
-    for cohort in comparison.cohorts:
-        first = next(iter(cohort.values()))
-        bars = [bar for run, report in cohort.items() for bar in charts.bars(report, "clean", run)]
-        curves = {run: charts.curve(report, "clean") for run, report in cohort.items()}
-        panels = {
-            title: {run: charts.history(report, f"clean/{measure}") for run, report in cohort.items()}
-            for title, measure in charts.followed_measures(first).items()
-        }
-        found = {
-            "brackets": charts.bracket_chart(setting(first), bars),
-            "radius": charts.line_chart(setting(first), {"Certified accuracy": curves}, axis="radius", steps=True),
-            "checkpoints": charts.line_chart(setting(first), panels, axis="training step"),
-        }
-        for name, chart in found.items():
-            drawn[name] += [chart] if chart else []
+    drawn = [
+        (
+            setting(next(iter(cohort.values()))),
+            charts.charts_of({run: (found, "clean") for run, found in cohort.items()}),
+        )
+        for cohort in comparison.cohorts.values()
+    ]
     return _render("compare.html", comparison=comparison, drawn=drawn)
 
 

@@ -31,14 +31,12 @@ def write_report(report: Report, out: Path) -> None:
 def read_report(path: Path | str) -> Report:
     """The report in a JSON file or a run folder, with its pictures where they lie beside it."""
     file = Path(path) / REPORT_FILE if Path(path).is_dir() else Path(path)
-    report = Report.read(file)
-    for verdict in report.claims:
-        Claim.parse(verdict.claim, source=f"a claim in {file}")
     gallery = file.with_name(f"{file.stem}.pictures.json")
-    if not gallery.is_file():
-        return report
     try:
-        pictures = TypeAdapter(list[Picture]).validate_json(gallery.read_bytes())
+        pictures = TypeAdapter(list[Picture]).validate_json(gallery.read_bytes()) if gallery.is_file() else []
     except ValidationError as error:
         raise InputError(f"{gallery} is damaged; delete it to go on without pictures") from error
-    return report.model_copy(update={"pictures": pictures})
+    report = Report.read(file, pictures)
+    for verdict in report.claims:
+        Claim.parse(verdict.claim, source=f"a claim in {file}")
+    return report

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from robustlit.evaluation.report import GroupDetails, PairRisk, Report
 from robustlit.reporting import wording
-from robustlit.reporting.claims import statement
-from robustlit.settings.claims import Claim
+from robustlit.reporting.claims import claims_in, statement
+from robustlit.reporting.wording import shown
 
 MAX_SHIFTS = 3
 
@@ -36,8 +36,8 @@ def cautions(report: Report) -> list[str]:
         if not any(sign.detail in warning for warning in report.warnings)
     ]
     untested = [
-        f"The claim that {statement(Claim.model_validate(verdict.claim))} was not tested: {verdict.reason}."
-        for verdict in report.claims
+        f"The claim that {statement(claim)} was not tested: {verdict.reason}."
+        for claim, verdict in claims_in(report)
         if verdict.status == "untested"
     ]
     return [*report.warnings, *masking, *untested]
@@ -49,10 +49,6 @@ def weakest_pairs(group: GroupDetails) -> list[PairRisk]:
     return sorted(risks, key=lambda risk: (-(risk.reached or 0) / risk.n, -(risk.open or 0) / risk.n))
 
 
-def _shown(report: Report, key: str) -> str | None:
-    return wording.show(key, report.metrics[key].value) if key in report.metrics else None
-
-
 def _between(certified: str, attacked: str) -> str:
     return attacked if certified == attacked else f"between {certified} and {attacked}"
 
@@ -62,7 +58,7 @@ def _accuracy(report: Report) -> Iterator[Headline]:
         size = report.sets["clean"].size
         images = f"a sample of {figure.n:,} of the {size:,}" if figure.n < size else f"all {figure.n:,}"
         detail = f"Measured on {images} test images of {wording.data_name(report)}."
-        if abstained := _shown(report, "clean/abstained"):
+        if abstained := shown(report, "clean/abstained"):
             detail += f" It abstains on {abstained}, which count as wrong."
         yield Headline(f"The model is right on {wording.percent(figure.value)} of clean images.", detail)
 
@@ -71,7 +67,7 @@ def _robustness(report: Report) -> Iterator[Headline]:
     if report.threat is None:
         yield Headline("Nothing was proved or attacked.", "Set threat.eps to measure adversarial robustness.")
         return
-    certified, attacked = _shown(report, "clean/certified_accuracy"), _shown(report, "clean/attacked_accuracy")
+    certified, attacked = shown(report, "clean/certified_accuracy"), shown(report, "clean/attacked_accuracy")
     ball, name = wording.ball(report.threat), report.attack.name if report.attack else ""
     attack = name if " " in name else f"the {name} attack"
     if certified and attacked and not wording.two_radii(report):
@@ -106,7 +102,7 @@ def _certified_mistakes(report: Report) -> Iterator[Headline]:
 
 
 def _corruptions(report: Report) -> Iterator[Headline]:
-    details, error = report.corruptions, _shown(report, "corruptions/mean_error")
+    details, error = report.corruptions, shown(report, "corruptions/mean_error")
     if details is None or error is None:
         return
     errors = {
@@ -116,7 +112,7 @@ def _corruptions(report: Report) -> Iterator[Headline]:
     if errors:
         worst = max(errors, key=errors.__getitem__)
         sentences.append(f"The worst is {worst}, with {wording.percent(errors[worst])}.")
-    if mce := _shown(report, "corruptions/mce"):
+    if mce := shown(report, "corruptions/mce"):
         sentences.append(f"The mCE is {mce}, where the baseline scores 100.")
     kind = f"{'a partial set of ' * details.partial}{'generated ' * details.generated}corruptions"
     yield Headline(f"On {kind} its mean error is {error}.", " ".join(sentences))
@@ -136,7 +132,7 @@ def _shifts(report: Report) -> Iterator[Headline]:
 def _groups(report: Report) -> Iterator[Headline]:
     for scenario in wording.scenarios(report):
         prefix = f"clean/group/{scenario}"
-        certified, attacked = _shown(report, f"{prefix}/certified"), _shown(report, f"{prefix}/attacked")
+        certified, attacked = shown(report, f"{prefix}/certified"), shown(report, f"{prefix}/attacked")
         if not (certified or attacked):
             continue
         radii = ["", ""]
@@ -148,7 +144,7 @@ def _groups(report: Report) -> Iterator[Headline]:
             proof, attack = f"provably loses {certified} of trials{radii[0]}", f"lost {attacked} of trials{radii[1]}"
             loses = " and ".join([proof] * bool(certified) + [attack] * bool(attacked))
         sentences = []
-        if recognised := _shown(report, f"{prefix}/target_accuracy"):
+        if recognised := shown(report, f"{prefix}/target_accuracy"):
             sentences.append(f"Accuracy on the target classes is {recognised}.")
         group = report.sets["clean"].groups.get(scenario)
         if group and (pairs := weakest_pairs(group)) and (pair := pairs[0]).reached:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from robustlit.measures import Estimate
+from robustlit.measures import MEASURES, Estimate, Measure
 from robustlit.reporting import wording
 
 
@@ -22,17 +22,12 @@ class Cell:
     """A claim's status, or ``danger`` for mistakes that carry a certificate."""
 
     @classmethod
-    def of(cls, key: str, figure: Estimate | None, *, with_n: bool = False) -> "Cell":
+    def of(cls, measure: Measure, figure: Estimate | None, *, with_n: bool = False) -> "Cell":
         if figure is None:
             return cls(wording.ABSENT)
-        tone = "danger" if key.endswith("/incorrect_certified") and figure.value > 0 else ""
-        return cls(
-            wording.show(key, figure.value),
-            figure.value,
-            wording.interval(key, figure),
-            f"n={figure.n:,}" * with_n,
-            tone,
-        )
+        tone = "danger" if measure is MEASURES["incorrect_certified"] and figure.value > 0 else ""
+        text, interval = wording.show(measure, figure.value), wording.interval(measure, figure)
+        return cls(text, figure.value, interval, f"n={figure.n:,}" * with_n, tone)
 
     @classmethod
     def count(cls, number: int | None) -> "Cell":
@@ -43,6 +38,9 @@ class Cell:
         return ", ".join(filter(None, [self.interval, self.basis]))
 
 
+Row = Sequence[Cell | str]
+
+
 @dataclass(frozen=True)
 class Table:
     title: str
@@ -51,9 +49,10 @@ class Table:
     note: str = ""
 
     @classmethod
-    def of(cls, title: str, columns: Sequence[str], rows: Iterable[Sequence[Cell | str]], note: str = "") -> "Table":
-        """Columns with nothing in them are left out."""
-        cells = [[Cell(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    def of(cls, title: str, columns: Sequence[str], rows: Iterable[Row], note: str = "") -> "Table":
+        """A short row ends in blanks, and columns with nothing in them are left out."""
+        padded = ([*row, *[""] * (len(columns) - len(row))] for row in rows)
+        cells = [[Cell(cell) if isinstance(cell, str) else cell for cell in row] for row in padded]
         kept = [at for at in range(len(columns)) if any(row[at].text not in ("", wording.ABSENT) for row in cells)]
         return cls(title, [columns[at] for at in kept], [[row[at] for at in kept] for row in cells], note)
 

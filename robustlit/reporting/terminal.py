@@ -12,7 +12,7 @@ from robustlit.evaluation.report import Report
 from robustlit.reporting import wording
 from robustlit.reporting.summary import cautions
 from robustlit.reporting.table import Cell, Table
-from robustlit.reporting.tables import summary_tables
+from robustlit.reporting.tables import main_tables
 
 MAX_WIDTH = 110
 _STYLES = {
@@ -33,10 +33,10 @@ def print_report(report: Report, *, console: Console | None = None) -> None:
     if report.certifier or report.attack:
         attack = wording.attack_name(report)
         console.print(_text(console, f"Certifier: {wording.certifier_name(report)}. Attack: {attack}.", "dim"))
-    accuracy, *others = summary_tables(report)
-    print_table(
-        replace(accuracy, note=f"Below each figure is its 95% interval. {accuracy.note}"), console, intervals=True
-    )
+    left_to_the_page = ["shifts", "uncertified", *["confusion_attacked"] * (not wording.two_radii(report))]
+    accuracy, *others = (table for name, table in main_tables(report).items() if name not in left_to_the_page)
+    note = f"Below each figure is its 95% interval. {accuracy.note}"
+    print_table(replace(accuracy, note=note), console, intervals=True)
     for table in others:
         print_table(table, console)
     print_cautions(cautions(report), console)

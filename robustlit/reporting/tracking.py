@@ -190,21 +190,11 @@ class Tracker:
 def _tables(report: Report) -> dict[str, Any]:
     import wandb
 
-    names = wording.main_sets(report)
-    found = {
-        "accuracy": tables.accuracy_table(report, names),
-        "confusion": tables.four_cell_table(report, names),
-        "confusion_attacked": tables.four_cell_table(report, names, "confusion_attacked"),
-        "shifts": tables.shift_table(report),
+    found = tables.main_tables(report) | {
         "corruptions": tables.accuracy_table(report, wording.corrupted_sets(report)),
-        "perturbations": tables.perturbation_table(report),
         "confused_pairs": details.confused_pairs(report, "clean"),
         "masking": details.masking_table(report),
-        "claims": tables.claim_table(report),
     }
-    for number, scenario in enumerate(wording.scenarios(report)):
-        # A table's key becomes a file name, which a scenario's name may not be fit for.
-        found[f"group_{number}"] = tables.group_table(report, names, scenario)
     logged = {f"tables/{key}": wandb.Table([*table.columns], _values(table)) for key, table in found.items() if table}
     figures = [[key, f.value, f.n, *(f.interval or (None, None))] for key, f in report.metrics.items()]
     return logged | {"tables/metrics": wandb.Table(["metric", "value", "n", "low", "high"], figures)}

@@ -2,15 +2,14 @@
 
 import math
 import re
+from collections.abc import Iterable
 
 from robustlit.evaluation.report import CorruptionDetails, Findings, PerturbationDetails
-from robustlit.measures import Estimate
+from robustlit.measures import Estimate, Measure
 from robustlit.threat import Threat
 
 ABSENT = "-"
-_PROVED = ("certified_accuracy", "correct_certified", "certified")
-_POINTS = ("drop", "incorrect_certified_growth")
-_SCORES = ("ce", "mce", "relative_mce", "mfr")
+ORDINARY_GAMES = ("targeted", "untargeted")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
@@ -27,25 +26,39 @@ def percent(value: float, *, down: bool = False) -> str:
     return f"{(min(tenths, 999) if value < 1 else tenths) / 10:.1f}%"
 
 
-def show(key: str, value: float) -> str:
+def show(measure: Measure, value: float) -> str:
     """The value of a metric, in the unit that its readers expect."""
-    measure = key.rpartition("/")[2]
-    if measure in _SCORES:
-        return f"{value * 100:.1f}"
-    if measure in _POINTS:
-        return f"{value * 100:z.1f} pt"
-    if measure == "top5_distance":
-        return f"{value:.2f}"
-    return percent(value, down=measure in _PROVED)
+    match measure.format:
+        case "percent" | "proved":
+            return percent(value, down=measure.format == "proved")
+        case "score":
+            return f"{value * 100:.1f}"
+        case "points":
+            return f"{value * 100:z.1f} pt"
+    return format(value, measure.format)
 
 
-def interval(key: str, figure: Estimate) -> str:
+def shown(report: Findings, key: str) -> str | None:
+    return show(report.measure(key), report.metrics[key].value) if key in report.metrics else None
+
+
+def interval(measure: Measure, figure: Estimate) -> str:
     """Rounded outwards."""
     if figure.interval is None:
         return ""
-    scale = 10 if key.endswith("top5_distance") else 1000
-    low, high = (round(end * scale, 6) for end in figure.interval)
-    return f"{math.floor(low) / 10:.1f} to {math.ceil(high) / 10:.1f}"
+    scale, decimals = (1, int(measure.format[1])) if measure.format.startswith(".") else (100, 1)
+    low, high = (round(end * scale * 10**decimals, 6) for end in figure.interval)
+    return " to ".join(f"{end / 10**decimals:.{decimals}f}" for end in (math.floor(low), math.ceil(high)))
+
+
+def headings(report: Findings, keys: Iterable[str]) -> list[str]:
+    """The two ends of a bracket carry their radii where those differ."""
+    titles = []
+    for measure in map(report.measure, keys):
+        threat = report.threat if "proof" in measure.needs else attack_ball(report)
+        apart = measure.bracketed and two_radii(report)
+        titles.append(f"{measure.title} at {radius(threat)}" if threat and apart else measure.title)
+    return titles
 
 
 def ball(threat: Threat) -> str:
@@ -116,7 +129,7 @@ def scenarios(report: Findings, name: str = "clean") -> list[str]:
     """The scenarios played on a set. The two ordinary ones accompany any other, so they count only alone."""
     prefix = f"{name}/group/"
     played = list(dict.fromkeys(key[len(prefix) :].split("/")[0] for key in report.metrics if key.startswith(prefix)))
-    return [scenario for scenario in played if scenario not in ("targeted", "untargeted")] or sorted(played)[:1]
+    return [scenario for scenario in played if scenario not in ORDINARY_GAMES] or sorted(played)[:1]
 
 
 def certifier_name(report: Findings) -> str:

@@ -1,30 +1,24 @@
 """What a model is said to achieve, in a form that an evaluation can judge."""
 
 import re
+from collections.abc import Mapping
 from typing import Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import PrivateAttr, field_validator, model_validator
 
 from robustlit.errors import nearest
+from robustlit.measures import GROUP_MEASURES, MEASURES, Measure, measure_of
 from robustlit.schema import Schema
 from robustlit.threat import Threat
 
-BRACKETED = ("robust_accuracy", "certified_accuracy", "attacked_accuracy")
-AT_LEAST = (*BRACKETED, "accuracy", "aurra", "target_accuracy", "certified", "attacked")
-UNBOUNDED = ("ce", "mce", "relative_mce", "mfr", "top5_distance")
-AT_MOST = (
-    *UNBOUNDED,
-    *("error", "mean_error", "drop", "abstained", "calibration_error", "incorrect_certified"),
-    *("flip_probability", "mean_flip_probability"),
-)
-_GROUP_MEASURES = ("certified", "attacked", "target_accuracy")
+_LARGEST = {"percent": 1, "proved": 1, "points": 1, "score": 10}
 _ROUNDING = 1e-12
 
 
 class Claim(Schema):
     metric: str
     """A key of the report, such as `clean/certified_accuracy`; `clean/` may be left out."""
-    value: float = Field(ge=0)
+    value: float
     """A fraction: the least that an accuracy or a robustness is, or the most that an error is."""
     data: str | None = None
     """The `data.name` or `data.path` that the claim is about. Defaults to that of the config that states it."""
@@ -34,52 +28,70 @@ class Claim(Schema):
     """Fail unless the claim is proved, and not only when the measured figure falls short of it."""
     must_survive: bool = False
     """For models that cannot be certified: fail unless the whole interval of the attacked figure reaches `value`."""
+    _own: Mapping[str, Measure] | None = PrivateAttr(None)
+    """The user's metrics, once an evaluation has said what they are."""
 
     @field_validator("metric")
     @classmethod
-    def _known_key(cls, metric: str) -> str:
+    def _whole_key(cls, metric: str) -> str:
         if re.fullmatch(r"[^/]+|(group/[^/]+|confusion)/[^/]+", metric):
-            metric = f"{'corruptions' if metric in ('mce', 'relative_mce', 'mean_error') else 'clean'}/{metric}"
-        measure = metric.rpartition("/")[2]
-        known = _GROUP_MEASURES if "/group/" in metric else sorted({*AT_LEAST, *AT_MOST} - {*_GROUP_MEASURES})
-        if measure not in known:
-            raise ValueError(f"no claim can be made about {measure!r}; {nearest(measure, known)}")
+            return f"{'corruptions' if metric in ('mce', 'relative_mce', 'mean_error') else 'clean'}/{metric}"
         return metric
 
     @model_validator(mode="after")
-    def _is_fraction(self) -> Self:
-        if self.value > (10 if self.measure in UNBOUNDED else 1) and self.measure != "top5_distance":
-            raise ValueError(f"values are fractions; did you mean {self.value / 100:g}?")
+    def _fits_a_built_in_metric(self) -> Self:
+        if (self.name in MEASURES or "/group/" in self.metric) and self.slip:
+            raise ValueError(self.slip)
         return self
 
     @property
-    def measure(self) -> str:
+    def name(self) -> str:
         """The last part of the key."""
         return self.metric.rpartition("/")[2]
 
     @property
-    def at_least(self) -> bool:
-        """Whether a higher figure is better."""
-        return self.measure in AT_LEAST
+    def measure(self) -> Measure:
+        return measure_of(self.name, self._own or {})
 
     @property
-    def bracketed(self) -> bool:
-        """Whether the true figure lies between a certified and an attacked one."""
-        return self.measure in (*BRACKETED, "certified", "attacked")
+    def slip(self) -> str | None:
+        """What is wrong with it, given the metrics that it knows."""
+        known = {name: measure for name, measure in MEASURES.items() if name not in GROUP_MEASURES}
+        known = GROUP_MEASURES if "/group/" in self.metric else known | dict(self._own or {})
+        claimable = sorted(name for name, measure in known.items() if measure.higher_is_better is not None)
+        if self.measure.source and self.name not in claimable:
+            return f"the metric {self.name} does not say which way is better; give it higher_is_better"
+        if self.name not in claimable:
+            cause = "no claim can be made about" if self.name in MEASURES else "this evaluation has no metric"
+            return f"{cause} {self.name!r}; {nearest(self.name, claimable)}"
+        if (largest := _LARGEST.get(self.measure.format)) and not 0 <= self.value <= largest:
+            return f"values are fractions; did you mean {self.value / 100 if self.value > 0 else -self.value:g}?"
+        return None
 
     @property
     def names_proof(self) -> bool:
         """Whether it is about the certified end of a bracket."""
-        return self.measure in ("certified_accuracy", "certified")
+        return self.measure.bracketed and "proof" in self.measure.needs
+
+    def merit(self, figure: float) -> float:
+        """Higher for the better figure."""
+        return figure if self.measure.higher_is_better else -figure
 
     def reached_by(self, figure: float) -> bool:
-        return (figure - self.value) * (1 if self.at_least else -1) >= -_ROUNDING
+        return self.merit(figure - self.value) >= -_ROUNDING
 
     @property
     def needs_threat(self) -> bool:
-        return self.bracketed or self.measure == "incorrect_certified"
+        """Until the user's metrics are known, any of them may."""
+        unknown = self.name not in MEASURES and self._own is None
+        return unknown or self.measure.bracketed or bool({"proof", "attack"} & {*self.measure.needs})
 
-    def pinned(self, *, data: str | None, threat: Threat | None) -> Self:
-        """The claim with its defaults filled in, so that it means the same in any later evaluation."""
-        threat = (self.threat or threat) if self.needs_threat else None
-        return self.model_copy(update={"data": self.data or data, "threat": threat})
+    def pinned(self, *, data: str | None, threat: Threat | None, own: Mapping[str, Measure] | None = None) -> Self:
+        """The claim with its defaults filled in, so that it means the same in any later evaluation.
+
+        ``own`` are the user's metrics in the evaluation that is to judge it.
+        """
+        claim = self.model_copy()
+        claim._own = own
+        threat = (self.threat or threat) if claim.needs_threat else None
+        return claim.model_copy(update={"data": self.data or data, "threat": threat})

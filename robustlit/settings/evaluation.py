@@ -116,6 +116,14 @@ class EvaluationSettings(Schema):
         return shifts
 
     @model_validator(mode="after")
+    def _claims_name_metrics(self) -> Self:
+        """With metrics of the user's own, this waits until they are made."""
+        for number, claim in enumerate(() if self.metrics else self.claims):
+            if claim.slip:
+                raise ValueError(f"claims.{number}: {claim.slip}")
+        return self
+
+    @model_validator(mode="after")
     def _threat_is_there(self) -> Self:
         needs_threat = {
             "scenario": self.scenario,

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy.stats import binomtest
 
 from robustlit.errors import InputError
 from robustlit.metrics import (
@@ -9,9 +10,8 @@ from robustlit.metrics import (
     FlipProbability,
     RmsCalibrationError,
     TopFiveDistance,
-    flip_shares,
-    top_five_distances,
 )
+from robustlit.metrics.stability import flip_shares, top_five_distances
 
 FRAMES = torch.tensor([[0, 1, 1, 1, 1], [2, 2, 3, 2, 2]])
 
@@ -67,3 +67,16 @@ def test_saturated_confidences_do_not_depend_on_order():
 def test_logits_in_place_of_confidence_are_refused():
     with pytest.raises(InputError, match="softmax"):
         Aurra().update(torch.tensor([3.0]), torch.tensor([True]))
+
+
+def test_processes_merge_their_sequences_into_one_interval():
+    frames = torch.randint(2, (1500, 2))
+    first, second = FlipProbability(["tilt"]), FlipProbability(["tilt"])
+    for row in frames[:1400]:
+        first.update("tilt", row[None])
+    second.update("tilt", frames[1400:])
+    first.merge_state(second)
+    flips = int((frames[:, 0] != frames[:, 1]).sum())
+    value, n, interval = first.estimates()["tilt/flip_probability"]
+    assert (value, n) == (pytest.approx(flips / 1500), 1500)
+    assert interval == pytest.approx(tuple(binomtest(flips, 1500).proportion_ci()))

@@ -6,6 +6,7 @@ from robustlit.errors import InputError
 from robustlit.measures import Estimate
 from robustlit.reporting import Scope, check_claims, failed_claims, judge_claims
 from robustlit.settings.claims import Claim
+from robustlit.settings.evaluation import EvaluationSettings
 from robustlit.threat import Threat
 
 
@@ -168,4 +169,4 @@ def test_hopeless_claims_are_refused_before_any_work(claim, cause):
 )
 def test_slips_in_a_claim_are_named(claim, cause):
     with pytest.raises(InputError, match=cause):
-        Claim.parse(claim)
+        EvaluationSettings.parse({"claims": [claim]})

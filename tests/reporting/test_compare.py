@@ -16,7 +16,7 @@ def claiming(report, value, metric="robust_accuracy"):
 
 
 def boards(**runs):
-    return [[[cell.text for cell in row] for row in table.rows] for table in Comparison(runs).leaderboards()]
+    return [[[cell.text for cell in row] for row in table.rows] for table in Comparison(runs).tables["claims"]]
 
 
 def test_compare_prints_and_exports_every_run(full, small, tmp_path):
@@ -119,7 +119,7 @@ def test_a_model_that_was_not_attacked_has_no_rank(small):
 def test_runs_on_other_data_or_threats_are_never_ranked_together(small, other):
     runs = {"a": claiming(small(), 0.7), "b": claiming(small(sha256="b", **other), 0.7)}
     assert [len(rows) for rows in boards(**runs)] == [1, 1]
-    assert Comparison(runs).findings() == []
+    assert list(Comparison(runs).findings()) == []
     assert "differ in data or threat model" in Comparison(runs).cautions()[0]
 
 

@@ -12,7 +12,7 @@ from rich.console import Console
 
 from robustlit.errors import InputError
 from robustlit.evaluation.report import Report
-from robustlit.measures import Estimate
+from robustlit.measures import MEASURES, Estimate, measure_of
 from robustlit.reporting import judge_claims, print_report, read_report, report_files, wording, write_report
 from robustlit.reporting.page import report_page
 from robustlit.settings.claims import Claim
@@ -204,12 +204,12 @@ def test_a_thousand_classes_make_a_small_page(full):
     ],
 )
 def test_rounding_never_flatters(key, value, shown):
-    assert wording.show(key, value) == shown
+    assert wording.show(measure_of(key, {}), value) == shown
 
 
 def test_exact_figures_are_not_rounded_down_and_intervals_round_outwards():
     assert all(wording.percent(k / 1000, down=True) == f"{k // 10}.{k % 10}%" for k in range(1001))
-    assert wording.interval("accuracy", Estimate(value=0.5, n=9, interval=(0.4999, 0.5001))) == "49.9 to 50.1"
+    assert wording.interval(MEASURES["accuracy"], Estimate(value=0.5, n=9, interval=(0.4999, 0.5001))) == "49.9 to 50.1"
 
 
 def test_a_report_of_format_1_stays_readable_and_whole(tmp_path):
