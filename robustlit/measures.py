@@ -51,6 +51,7 @@ def _lower(title: str, **more: Any) -> Measure:
     return Measure(title=title, higher_is_better=False, **more)
 
 
+CELLS = ("correct_certified", "correct_uncertified", "incorrect_certified", "incorrect_uncertified")
 GROUP_MEASURES = {
     "certified": _higher("Certified", format="proved", needs=("proof",), bracketed=True),
     "attacked": _higher("Attacked", needs=("attack",), bracketed=True),

@@ -18,7 +18,7 @@ from robustlit.evaluation.plan import Plan
 from robustlit.evaluation.pooling import NamedBaseline, pool
 from robustlit.evaluation.report import AttackDetails, CertifierDetails, Findings, Picture
 from robustlit.evaluation.results import SetResults
-from robustlit.evaluation.set_details import set_details
+from robustlit.evaluation.set_details import pooled_details, set_details
 from robustlit.evaluation.sets import EvaluationSets
 from robustlit.evaluation.user_metrics import UserMetric
 from robustlit.measures import Estimate
@@ -51,8 +51,11 @@ def assemble(
     details = {named.name: set_details(named, results[named.name], plan) for named in suite.sets}
     corruptions, clean = None, suite.clean.images
     if suite.corrupted:
-        figures["corruptions"], corruptions, overall = pool(suite, sampled, figures, plan, baseline)
-        details |= {"corruptions": overall} if overall else {}
+        figures["corruptions"], corruptions = pool(suite, sampled, figures, plan, baseline)
+        if averaged := [
+            s.name for s in suite.corrupted if s.corruption and s.corruption.name in corruptions.categories
+        ]:
+            details["corruptions"] = pooled_details(suite, [sampled[name] for name in averaged], plan)
     if stability:
         figures["perturbations"] = stability.figures
     return Findings(

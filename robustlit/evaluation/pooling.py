@@ -10,9 +10,8 @@ import torch
 
 from robustlit.evaluation.figures import Flags, confusions, counterpart, outcomes
 from robustlit.evaluation.plan import Plan
-from robustlit.evaluation.report import CorruptionDetails, SetDetails
+from robustlit.evaluation.report import CorruptionDetails
 from robustlit.evaluation.results import Predictions, SetResults
-from robustlit.evaluation.set_details import pooled_details
 from robustlit.evaluation.sets import Corruption, EvaluationSets
 from robustlit.measures import Estimate
 from robustlit.metrics import Baseline, MeanCorruptionError, bounded_mean, confusion_cells
@@ -25,21 +24,17 @@ class NamedBaseline(NamedTuple):
     """The lowest and the highest errors of its intervals. Published errors are constants, and have none."""
 
 
-class Pooled(NamedTuple):
-    figures: dict[str, Estimate]
-    """Under keys that follow ``corruptions/``."""
-    corruptions: CorruptionDetails
-    details: SetDetails | None
-
-
 def pool(
     suite: EvaluationSets,
     results: Mapping[str, SetResults],
     figures: Mapping[str, Mapping[str, Estimate]],
     plan: Plan,
     baseline: NamedBaseline | None,
-) -> Pooled:
-    """Each of the family's corruptions counts alike, and within it each severity. Extras are left out."""
+) -> tuple[dict[str, Estimate], CorruptionDetails]:
+    """Each of the family's corruptions counts alike, and within it each severity. Extras are left out.
+
+    The keys follow ``corruptions/``.
+    """
     kinds = {named.name: named.corruption for named in suite.sets if named.corruption}
     names, severities = zip(*kinds.values(), strict=True)
     errors = baseline and baseline.errors
@@ -50,7 +45,7 @@ def pool(
     metric.update_clean(*_judged(clean[counterpart(first, results[first.name].predictions, clean)]))
     count = min(len(results[name].predictions) for name in kinds)
     pooled = {
-        key.replace("/mean_error", "/error"): Estimate(value=float(value), n=count)
+        key.replace("/mean_error", "/error"): Estimate(float(value), count)
         for key, value in metric.compute().items()
         if key.removesuffix("/error") not in {name.removeprefix("corruptions/") for name in kinds}
     }
@@ -63,7 +58,7 @@ def pool(
     )
     averaged = {name: corruption for name, corruption in kinds.items() if corruption.name in metric.categories}
     if not averaged:
-        return Pooled(pooled, corruptions, None)
+        return pooled, corruptions
 
     levels = Counter(corruption.name for corruption in averaged.values())
     weights = np.array([1 / (len(levels) * levels[corruption.name]) for corruption in averaged.values()])
@@ -80,7 +75,7 @@ def pool(
         pooled["mean_error"] = _weighted(wrong, weights, pooled["mean_error"].value)
         if baseline and "mce" in pooled:
             pooled["mce"] = _mce(wrong, weights, list(averaged.values()), baseline, pooled["mce"].value)
-    return Pooled(pooled, corruptions, pooled_details(suite, [results[name] for name in averaged], plan))
+    return pooled, corruptions
 
 
 def _members(results: SetResults, plan: Plan) -> dict[str, Flags]:
@@ -102,7 +97,7 @@ def _mean(figures: Sequence[Estimate], weights: np.ndarray, flags: Sequence[Flag
     # The sets share their images. The mean of their intervals is what holds if their errors coincide, the worst case.
     intervals = [figure.interval for figure in figures if figure.interval]
     ends = np.average(intervals, axis=0, weights=weights).tolist() if len(intervals) == len(figures) else None
-    return Estimate(value=value, n=round(fmean(figure.n for figure in figures)), interval=ends)
+    return Estimate(value, round(fmean(figure.n for figure in figures)), ends)
 
 
 def _weighted(flags: Sequence[Flags], weights: np.ndarray, value: float) -> Estimate:
@@ -125,4 +120,4 @@ def _mce(
         return figure
     highest, lowest = (_weighted(wrong, scaled(end), value).interval for end in baseline.ends)
     assert lowest and highest
-    return Estimate(value=value, n=figure.n, interval=(lowest[0], highest[1]))
+    return Estimate(value, figure.n, (lowest[0], highest[1]))

@@ -13,6 +13,8 @@ from robustlit.schema import Schema
 from robustlit.threat import Threat
 
 SCHEMA_VERSION = 1
+Status = Literal["refuted", "unmet", "proved", "unrefuted", "untested"]
+"""Where two evaluations of a claim differ, the earlier of these counts."""
 SavedEstimate = Annotated[Estimate, PlainSerializer(Estimate._asdict)]
 """In a file it is a group of keys."""
 
@@ -166,7 +168,7 @@ class Verdict(Schema):
     """A claim, and what this evaluation makes of it."""
 
     claim: dict[str, Any]
-    status: Literal["proved", "unrefuted", "unmet", "refuted", "untested"]
+    status: Status
     reason: str
 
 

@@ -17,6 +17,7 @@ from robustlit.evaluation.plan import Plan
 from robustlit.evaluation.results import SetResults
 from robustlit.evaluation.sets import short_hash
 from robustlit.measures import MEASURES, Estimate, Measure
+from robustlit.modes import seeded_globally
 from robustlit.plugins import Registry
 from robustlit.plugins.importing import blamed_on
 from robustlit.settings.metrics import MetricSettings
@@ -64,7 +65,8 @@ class UserMetric:
             "source": _source(metric, settings),
         }
         own = cls(key, Measure.parse(stated | facts, source=name), metric, columns, len(classes))
-        own._estimate(_trial(len(classes)), blame=f"{name} failed on a trial with made-up results")
+        if "index" not in columns:  # made-up indices would not fit a table of the user's
+            own._estimate(_trial(len(classes)), blame=f"{name} failed on a trial with made-up results")
         return own
 
     def on(self, results: SetResults) -> tuple[Estimate | None, str]:
@@ -88,11 +90,11 @@ class UserMetric:
         label, prediction = table["label"], table["prediction"]
         # A library metric knows of no abstention, and leaving those images out would flatter the model.
         table = table | {"target": label, "preds": np.where(prediction < 0, (label + 1) % self.classes, prediction)}
-        with blamed_on(blame), torch.no_grad():
+        with blamed_on(blame), torch.no_grad(), seeded_globally(0, torch.device("cpu")):
             metric = self.metric.clone().cpu()
             for part in metric.modules():
                 if isinstance(part, Metric):  # every process has all the results, so there is nothing to gather
-                    part.sync_on_compute = False
+                    part.distributed_available_fn = lambda: False
                     part.reset()
             metric.update(**{column: torch.tensor(table[column]) for column in self.columns})
             if estimate := getattr(metric, "estimate", None):
@@ -152,7 +154,6 @@ def _trial(classes: int) -> dict[str, np.ndarray]:
     prediction = (label + (index % 7 == 0)) % classes
     attacked = np.where(broken & (prediction == label), (label + 1) % classes, prediction)
     return {
-        "index": index,
         "label": label,
         "prediction": prediction,
         "correct": prediction == label,

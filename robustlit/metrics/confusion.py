@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from robustlit.measures import Estimate
+from robustlit.measures import CELLS, Estimate
 from robustlit.metrics.base import check_per_image
 from robustlit.metrics.intervals import proportion
-
-CELLS = ("correct_certified", "correct_uncertified", "incorrect_certified", "incorrect_uncertified")
 
 
 def confusion_cells(correct: Tensor, certified: Tensor) -> dict[str, Tensor]:

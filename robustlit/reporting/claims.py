@@ -3,16 +3,14 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from robustlit.errors import InputError, nearest
-from robustlit.evaluation.report import Findings, Report, Verdict
+from robustlit.evaluation.report import Findings, GroupDetails, Report, Status, Verdict
 from robustlit.measures import Estimate, Measure
 from robustlit.reporting import wording
 from robustlit.settings.claims import Claim
 from robustlit.threat import Threat
-
-Status = Literal["proved", "unrefuted", "unmet", "refuted", "untested"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,14 +105,8 @@ def statement(claim: Claim) -> str:
     return f"{claim.metric} {verb} {claimed(claim)}{where}"
 
 
-def set_of(claim: Claim) -> str:
-    """The part of the claim's key that names its set."""
-    return claim.metric.rpartition("/")[0].partition("/group/")[0].partition("/confusion")[0]
-
-
-def scenario_of(claim: Claim) -> str:
-    """Empty unless the claim is about a scenario."""
-    return claim.metric.partition("/group/")[2].partition("/")[0]
+def group_of(report: Findings, claim: Claim) -> GroupDetails | None:
+    return report.sets["clean"].groups.get(claim.scenario) if "clean" in report.sets else None
 
 
 def is_about(report: Findings, claim: Claim) -> bool:
@@ -139,7 +131,7 @@ def bracket(report: Findings, claim: Claim) -> Bracket:
         # An attack that fails proves nothing, whichever metric reads its results.
         return Bracket([] if "attack" in needs else measured, measured, tested=bool(measured))
 
-    name, parent = set_of(claim), claim.metric.rpartition("/")[0]
+    name, parent = claim.set_name, claim.metric.rpartition("/")[0]
     suffix = "_accuracy" if parent == name else ""
     floors, ceilings = [], evidence(f"{name}/accuracy", "accuracy with no attack") if suffix else []
     balls = []
@@ -164,11 +156,8 @@ def _with_interval(report: Findings, key: str) -> Estimate:
     name, _, measure = key.rpartition("/")
     if figure.interval or measure not in ("drop", "error"):
         return figure
-    if measure == "drop":
-        weights = {"clean": 1.0, name: -1.0}
-    else:
-        members = [member for member in wording.corrupted_sets(report) if name in _pools_of(report, member)]
-        weights = {member: -1 / len(members) for member in members}
+    members = [member for member in wording.corrupted_sets(report) if name in _pools_of(report, member)]
+    weights = {"clean": 1, name: -1} if measure == "drop" else {member: -1 / len(members) for member in members}
     low = high = figure.value
     for member, weight in weights.items():
         accuracy = report.metrics.get(f"{member}/accuracy")
@@ -192,17 +181,18 @@ def _within(inner: Threat, outer: Threat) -> bool:
 
 
 def _judge(report: Findings, claim: Claim) -> tuple[Status, str]:
-    if obstacle := claim.slip or _mismatch(claim, wording.data_names(report)):
+    if obstacle := (claim.metric in report.metrics and claim.slip) or _mismatch(claim, wording.data_names(report)):
         return "untested", obstacle
     floors, ceilings, tested, certified = bracket(report, claim)
     measure = claim.measure
     counts_proofs = measure.bracketed or ("proof" in measure.needs and measure.higher_is_better)
     # Each smoothing certificate is wrong with probability alpha, so that share of them proves nothing.
     slack = (report.certifier.alpha or 0) if report.certifier and counts_proofs else 0
-    slack *= _certificates_per_trial(report, claim)
+    if (group := group_of(report, claim)) and group.need:  # a team's trial rests on a certificate for each source
+        slack *= len({risk.source for risk in group.risks})
 
     def told(found: Iterable[Evidence]) -> str:
-        return "; ".join(_describe(evidence) for evidence in found) + wording.qualifiers(report, set_of(claim))
+        return "; ".join(_describe(evidence) for evidence in found) + wording.qualifiers(report, claim.set_name)
 
     def ends(evidence: Evidence) -> tuple[float, float]:
         """The worse end, then the better. With no interval there is no allowance to make."""
@@ -229,13 +219,6 @@ def _judge(report: Findings, claim: Claim) -> tuple[Status, str]:
     if claim.must_survive and not (ceilings[0].figure.interval and claim.reached_by(ends(ceilings[0])[0])):
         return "unmet", f"its whole interval must reach the claim: {told(ceilings[:1])}"
     return "unrefuted", f"neither proved nor refuted: {told(dict.fromkeys([*floors[:1], *ceilings[:1]]))}"
-
-
-def _certificates_per_trial(report: Findings, claim: Claim) -> int:
-    """A team's trial rests on one certificate for each source class."""
-    clean, scenario = report.sets.get("clean"), scenario_of(claim)
-    group = clean.groups.get(scenario) if clean else None
-    return len({risk.source for risk in group.risks}) if group and group.need else 1
 
 
 def _describe(evidence: Evidence) -> str:
@@ -265,7 +248,7 @@ def _missing_set(claim: Claim, scope: Scope) -> str | None:
         return f"no set is called {family!r}; {nearest(family, sets)}"
     if "baseline" in claim.measure.needs and not scope.baseline:
         return "it needs corruptions.baseline"
-    if scenario := scenario_of(claim):
+    if scenario := claim.scenario:
         if not scope.scenarios:
             return "no scenario is played"
         if scenario not in (played := [*scope.scenarios, *wording.ORDINARY_GAMES]):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from robustlit.evaluation.report import Report
-from robustlit.measures import Measure
+from robustlit.measures import CELLS, Measure
 from robustlit.reporting import tables, wording
 from robustlit.reporting.leaderboard import baseline_errors, fingerprint, leaderboards
 from robustlit.reporting.summary import Headline, cautions
@@ -96,7 +96,7 @@ class Comparison:
         found = {
             "accuracy": [self._stacked("Accuracy", tables.BRACKET, tables.accuracy_rows)],
             "cells": [
-                self._stacked(title, [f"{kind}/{cell}" for cell in tables.CELLS])
+                self._stacked(title, [f"{kind}/{cell}" for cell in CELLS])
                 for kind, title in tables.FOUR_CELL_TITLES.items()
             ],
             "uncertified": [self._stacked("Broken and open", tables.UNCERTIFIED)],

@@ -3,24 +3,13 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
-from robustlit.evaluation.report import Report
+from robustlit.evaluation.report import Report, Status
 from robustlit.reporting import wording
-from robustlit.reporting.claims import (
-    Evidence,
-    bracket,
-    claimed,
-    claims_in,
-    is_about,
-    judge_claims,
-    scenario_of,
-    set_of,
-)
+from robustlit.reporting.claims import Evidence, bracket, claimed, claims_in, group_of, is_about, judge_claims
 from robustlit.reporting.table import Cell, Row, Table
 from robustlit.settings.claims import Claim
-
-_PRECEDENCE = ("refuted", "unmet", "proved", "unrefuted", "untested")
 
 
 class Analysis(NamedTuple):
@@ -65,13 +54,10 @@ def leaderboards(runs: Mapping[str, Report]) -> list[Table]:
             if is_about(report, claim):
                 # From here the fingerprint identifies the data, whatever another run calls it.
                 claim = claim.model_copy(update={"data": None})
-            alike = {
-                name: other
-                for name, other in runs.items()
-                if (_classifier(other), _terms(other, claim)) == (_classifier(report), _terms(report, claim))
-            }
-            board = boards[fingerprint(report, set_of(claim)), _terms(report, claim)]
-            board.setdefault((_classifier(report), claim.value), _standing(run, claim, alike))
+            terms, classifier = _terms(report, claim), _classifier(report)
+            alike = {name: r for name, r in runs.items() if _classifier(r) == classifier and _terms(r, claim) == terms}
+            board = boards[fingerprint(report, claim.set_name), terms]
+            board.setdefault((classifier, claim.value), _standing(run, claim, alike))
     return [_table(list(board.values()), runs) for board in boards.values()]
 
 
@@ -81,19 +67,11 @@ def _classifier(report: Report) -> object:
 
 
 def _terms(report: Report, claim: Claim) -> object:
-    clean = report.sets.get("clean")
-    group = clean.groups.get(scenario_of(claim)) if clean else None
+    group, measure = group_of(report, claim), report.measure(claim.metric)
     pairs = group and frozenset((risk.source, risk.target) for risk in group.risks)
     game = group and (group.need, group.reuse, frozenset(group.must_include), pairs)
-    measure = report.measure(claim.metric)
-    return (
-        claim.metric,
-        measure,
-        claim.data,
-        claim.threat,
-        game,
-        "baseline" in measure.needs and baseline_errors(report),
-    )
+    baseline = "baseline" in measure.needs and baseline_errors(report)
+    return claim.metric, measure, claim.data, claim.threat, game, baseline
 
 
 def baseline_errors(report: Report) -> tuple[float | None, ...]:
@@ -107,10 +85,8 @@ def baseline_errors(report: Report) -> tuple[float | None, ...]:
 
 def _standing(run: str, claim: Claim, alike: Mapping[str, Report]) -> Standing:
     """``alike`` are of the same classifier. Another sample of the same images can refute, though it is not ranked."""
-    part = set_of(claim)
-    analyses = {
-        name: other for name, other in alike.items() if fingerprint(other, part) == fingerprint(alike[run], part)
-    }
+    part, images = claim.set_name, fingerprint(alike[run], claim.set_name)
+    analyses = {name: report for name, report in alike.items() if fingerprint(report, part) == images}
     statuses = {name: judge_claims(report, [claim])[0].status for name, report in alike.items()}
     brackets = {name: bracket(report, claim) for name, report in analyses.items()}
     floors = [Analysis(name, evidence) for name, found in brackets.items() for evidence in found.floors]
@@ -125,7 +101,7 @@ def _standing(run: str, claim: Claim, alike: Mapping[str, Report]) -> Standing:
     verdicts = {statuses[name] for name in analyses}
     if claim.names_proof and floor and all(claim.reached_by(end.value) for end in (floor, *ceilings)):
         verdicts = verdicts - {"unmet"} or verdicts  # one run's weak verifier is made up for by another's
-    status = min(verdicts, key=_PRECEDENCE.index)
+    status = min(verdicts, key=get_args(Status).index)
     verdict = Cell(status, tone=status)
     digests = {name: report.sets[part].digest for name, report in alike.items() if part in report.sets}
     for name, digest in digests.items() if status != "refuted" else ():
@@ -160,8 +136,7 @@ def _table(entries: list[Standing], runs: Mapping[str, Report]) -> Table:
         ]
         for entry in sorted(entries, key=score, reverse=True)
     ]
-    ceiling = "Best attack" if bracketed else "Measured"
-    name = set_of(claim)
+    name, ceiling = claim.set_name, "Best attack" if bracketed else "Measured"
     title = f"Claims on {claim.metric}{wording.qualifiers(report, name)}: {claim.data or wording.data_name(report)}"
     title += "" if claim.data else f" [{fingerprint(report, name)[:8]}]"
     title += f", {wording.ball(claim.threat)}" if claim.threat else ""

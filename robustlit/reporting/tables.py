@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from robustlit.evaluation.report import Report
-from robustlit.measures import Estimate
+from robustlit.measures import CELLS, Estimate
 from robustlit.reporting import wording
 from robustlit.reporting.claims import claims_in, statement
 from robustlit.reporting.table import Cell, Row, Table
 
 BRACKET = ("accuracy", "certified_accuracy", "attacked_accuracy")
-CELLS = ("correct_certified", "correct_uncertified", "incorrect_certified", "incorrect_uncertified")
 FOUR_CELL_TITLES = {"confusion": "Correct and certified", "confusion_attacked": "Correct and certified, under attack"}
 UNCERTIFIED = ("broken", "open")
 MEANS = ("mean_error", "mce", "relative_mce")

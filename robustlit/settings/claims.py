@@ -40,7 +40,7 @@ class Claim(Schema):
 
     @model_validator(mode="after")
     def _fits_a_built_in_metric(self) -> Self:
-        if (self.name in MEASURES or "/group/" in self.metric) and self.slip:
+        if (self.name in MEASURES or self.scenario) and self.slip:
             raise ValueError(self.slip)
         return self
 
@@ -50,6 +50,15 @@ class Claim(Schema):
         return self.metric.rpartition("/")[2]
 
     @property
+    def set_name(self) -> str:
+        return self.metric.rpartition("/")[0].partition("/group/")[0].partition("/confusion")[0]
+
+    @property
+    def scenario(self) -> str:
+        """Empty unless the claim is about one."""
+        return self.metric.partition("/group/")[2].partition("/")[0]
+
+    @property
     def measure(self) -> Measure:
         return measure_of(self.name, self._own or {})
 
@@ -57,7 +66,7 @@ class Claim(Schema):
     def slip(self) -> str | None:
         """What is wrong with it, given the metrics that it knows."""
         known = {name: measure for name, measure in MEASURES.items() if name not in GROUP_MEASURES}
-        known = GROUP_MEASURES if "/group/" in self.metric else known | dict(self._own or {})
+        known = GROUP_MEASURES if self.scenario else known | dict(self._own or {})
         claimable = sorted(name for name, measure in known.items() if measure.higher_is_better is not None)
         if self.measure.source and self.name not in claimable:
             return f"the metric {self.name} does not say which way is better; give it higher_is_better"

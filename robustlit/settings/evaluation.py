@@ -100,6 +100,11 @@ class EvaluationSettings(Schema):
         entries = given if isinstance(given, list | tuple) else [given]
         return [load_scenario(fspath(entry)) if isinstance(entry, str | PathLike) else entry for entry in entries]
 
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _one_or_more(cls, given: Any) -> Any:
+        return given if isinstance(given, list | tuple) else [given]
+
     @field_validator("scenario")
     @classmethod
     def _named_apart(cls, scenarios: tuple[Scenario, ...]) -> tuple[Scenario, ...]:

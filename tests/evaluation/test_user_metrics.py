@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy.stats import binomtest
 from torch import nn
-from torchmetrics import MeanMetric, Metric
+from torchmetrics import MeanMetric, Metric, SumMetric
 from torchmetrics.classification import MulticlassAccuracy
 
 from robustlit.errors import InputError
@@ -83,6 +83,15 @@ def test_an_abstention_counts_as_wrong_for_a_library_metric(linear):
     assert report.metrics["clean/abstained"].value > 0
     assert report.metrics["clean/multiclass_accuracy"].value == pytest.approx(report.metrics["clean/accuracy"].value)
     assert "abstention as a wrong answer" in report.warnings[-1]
+
+
+def test_each_process_has_all_the_results_and_gathers_none(linear):
+    class Images(SumMetric):
+        def update(self, index):
+            super().update(len(index))
+
+    as_if_on_two = Images(distributed_available_fn=lambda: True, dist_sync_fn=lambda state, group: [state, state])
+    assert linear.evaluate(metrics=as_if_on_two).metrics["clean/images"].value == 101
 
 
 class Misspelt(Share):
