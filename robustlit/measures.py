@@ -89,6 +89,7 @@ MEASURES = GROUP_MEASURES | {
 
 
 def measure_of(key: str, own: Mapping[str, Measure]) -> Measure:
-    """``own`` are those of the user's metrics. A key that neither table has gets no direction."""
+    """``own`` are a report's further measures, by the ends of their keys. An unknown key gets no direction."""
     name = key.rpartition("/")[2]
-    return own.get(name) or MEASURES.get(name) or Measure(title=name, format=".3f")
+    found = (measure for end, measure in own.items() if f"/{key}".endswith(f"/{end}"))
+    return next(found, None) or MEASURES.get(name) or Measure(title=name, format=".3f")

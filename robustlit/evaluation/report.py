@@ -198,7 +198,7 @@ class Findings(Schema):
 
     metrics: dict[str, SavedEstimate]
     measures: dict[str, Measure] = _later({})
-    """Those of the user's metrics, by the last part of their keys."""
+    """Those of the user's metrics and of attacks' costs, by their keys within a set."""
     sets: dict[str, SetDetails]
     classes: list[str]
     threat: Threat | None = None

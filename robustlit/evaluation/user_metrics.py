@@ -13,6 +13,7 @@ import torch
 from torchmetrics import Metric
 
 from robustlit.errors import InputError, nearest
+from robustlit.evaluation.costs import cost_measures
 from robustlit.evaluation.plan import Plan
 from robustlit.evaluation.results import SetResults
 from robustlit.evaluation.sets import short_hash
@@ -52,7 +53,7 @@ class UserMetric:
         stated = {field: getattr(metric, field, None) for field in ("key", "title", "higher_is_better", "format")}
         stated |= settings.model_dump(include=set(stated), exclude_none=True)
         key = stated.pop("key") or re.sub("(?<=[a-z0-9])(?=[A-Z])", "_", type(metric).__name__).lower()
-        if not (isinstance(key, str) and re.fullmatch(r"\w+", key)) or key in MEASURES:
+        if not (isinstance(key, str) and re.fullmatch(r"\w+", key)) or key in MEASURES | cost_measures(plan):
             raise InputError(
                 f"{name} cannot have the key {key!r}; "
                 f"give it a `key` of letters, digits and '_' that no built-in figure has"

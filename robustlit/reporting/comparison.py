@@ -105,7 +105,7 @@ class Comparison:
                 for scenario in dict.fromkeys([*played, *wording.ORDINARY_GAMES])
             ],
             "corruptions": [self._stacked("Corruptions", tables.MEANS, with_baseline, "Baseline")],
-            "own_metrics": [self._stacked("Your metrics", list(self._own_measures))],
+            "own_metrics": [self._stacked("Further metrics", list(self._own_measures))],
             "claims": leaderboards(self.runs),
             "runs": [
                 Table.of("Runs", ["Setting", "Run", "Training", "Model", "Certifier", "Attack"], runs, self._legend)

@@ -162,6 +162,6 @@ def main_tables(report: Report) -> dict[str, Table]:
         "shifts": by_set(report, "Shift and confidence", names, changes),
         "corruption_means": corruption_table(report),
         "perturbations": perturbation_table(report),
-        "own_metrics": by_set(report, "Your metrics", names, list(report.measures)),
+        "own_metrics": by_set(report, "Further metrics", names, list(report.measures)),
         "claims": claim_table(report),
     }

@@ -60,7 +60,7 @@ class Claim(Schema):
 
     @property
     def measure(self) -> Measure:
-        return measure_of(self.name, self._own or {})
+        return measure_of(self.metric, self._own or {})
 
     @property
     def slip(self) -> str | None:

@@ -10,6 +10,7 @@ from robustlit.errors import InputError
 from robustlit.measures import Estimate, Measure
 from robustlit.reporting import Scope, check_claims, compare, failed_claims, judge_claims, print_report, write_report
 from robustlit.reporting.comparison import Comparison
+from robustlit.reporting.tables import main_tables
 from robustlit.settings.claims import Claim
 from robustlit.threat import Threat
 
@@ -85,6 +86,12 @@ def test_it_is_shown_ranked_and_exported_from_the_files_alone(run, tmp_path):
     assert "| 1 | cheap | 20 | unrefuted | 3.25 | cheap |" in path.with_suffix(".md").read_text()
     with path.with_suffix(".csv").open() as file:
         assert [row["value"] for row in csv.DictReader(file) if row["metric"] == "clean/own"] == ["12.5", "3.25"]
+
+
+def test_a_measure_within_a_scenario_keeps_its_format(small):
+    report = small({"clean/group/bank/tries": Estimate(4.5, 10)}, measures={"group/bank/tries": COST})
+    [[_, _, cell]] = main_tables(report)["own_metrics"].rows
+    assert cell.text == "4.50"
 
 
 def test_metrics_that_share_only_a_key_are_not_set_against_each_other(run):
