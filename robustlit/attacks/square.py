@@ -1,4 +1,4 @@
-"""The Square attack (Andriushchenko et al., 2020): random search that needs scores and no gradients."""
+"""Random search, which needs scores and no gradients. In a ball it is Square (Andriushchenko et al., 2020)."""
 
 import math
 from bisect import bisect_left
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from robustlit.attacks.pursuit import Pursuit
 from robustlit.seeding import derive_seed
-from robustlit.threat import Region
+from robustlit.threat import Ball, Region
 from robustlit.threat.vectors import lengths, per_row, unit
 
 _FIRST_AREA = 0.8
@@ -29,17 +29,17 @@ def square(pursuit: Pursuit, queries: int, *, bar: Tensor | None = None) -> None
     if not len(pursuit) or not queries:
         return
     random = Random(derive_seed(pursuit.oracle.seed, *pursuit.purpose))
-    begin, propose = (_stripes, _linf_move) if pursuit.region.fills_box else (_tiles, _l2_move)
+    begin, propose = (_stripes, _corner_move) if pursuit.region.fills_box else (_tiles, _shared_move)
+    if not isinstance(pursuit.region.threat, Ball):
+        begin, propose = _anywhere, _parameter_move
     best = begin(pursuit.region, random)
     best_loss = torch.full((len(best),), math.inf, device=best.device)
     earlier_loss = best_loss.clone()
     doublings_left = {queries >> left: left for left in range(1, 5) if queries >> left >= _FEWEST_FOR_A_TREND}
-    height, width = best.shape[2:]
     for query in range(queries):
         # A short budget runs through the usual schedule faster.
         area = _FIRST_AREA / 2 ** bisect_left(_HALVINGS, query * max(1, _USUAL_QUERIES / queries))
-        side = min(max(round(math.sqrt(area * height * width)), 1), height, width)
-        points = propose(pursuit.region, best, side, random) if query else best
+        points = propose(pursuit.region, best, area, random) if query else best
         scores = pursuit.scores(points)
         loss = pursuit.loss(scores, pursuit.targets, pursuit.rivals)
         going = pursuit.report(points, scores, query)
@@ -58,6 +58,31 @@ def square(pursuit: Pursuit, queries: int, *, bar: Tensor | None = None) -> None
         pursuit.finish(best)
 
 
+def _uniform(random: Random, like: Tensor) -> Tensor:
+    """One row of numbers in [0, 1)."""
+    return torch.rand(like.shape[1:], generator=torch.Generator().manual_seed(random.getrandbits(63))).to(like)
+
+
+def _anywhere(region: Region, random: Random) -> Tensor:
+    return region.project(region.lower.lerp(region.upper, _uniform(random, region.lower)))
+
+
+def _parameter_move(region: Region, best: Tensor, area: float, random: Random) -> Tensor:
+    """A fresh start, a short step, or some parameters sent to a limit: a few of them can have many separate pits."""
+    kind, draws = random.randrange(3), _uniform(random, best)
+    if kind == 0:
+        return _anywhere(region, random)
+    if kind == 1:
+        return region.project(best + area * (draws - 0.5) * (region.upper - region.lower))
+    limits = torch.where(_uniform(random, best) < 0.5, region.lower, region.upper)
+    return torch.where(draws <= draws.min().clamp_min(area), limits, best)
+
+
+def _side(like: Tensor, area: float) -> int:
+    height, width = like.shape[2:]
+    return min(max(round(math.sqrt(area * height * width)), 1), height, width)
+
+
 def _signs(random: Random, like: Tensor, count: int = 1) -> Tensor:
     """(1, C, 1, count) of -1 and 1."""
     return like.new_tensor(random.choices((-1, 1), k=like.shape[1] * count)).view(1, -1, 1, count)
@@ -72,8 +97,8 @@ def _stripes(region: Region, random: Random) -> Tensor:
     return torch.where(_signs(random, region.origin, region.origin.shape[3]) > 0, region.upper, region.lower)
 
 
-def _linf_move(region: Region, best: Tensor, side: int, random: Random) -> Tensor:
-    window, up = _window(random, best, side), _signs(random, best) > 0
+def _corner_move(region: Region, best: Tensor, area: float, random: Random) -> Tensor:
+    window, up = _window(random, best, _side(best, area)), _signs(random, best) > 0
     lower, upper = region.lower[window], region.upper[window]
     unchanged = (torch.where(up, upper, lower) == best[window]).flatten(1).all(dim=1)
     points = best.clone()
@@ -91,9 +116,9 @@ def _tiles(region: Region, random: Random) -> Tensor:
     return region.project(region.origin + region.threat.eps * unit(offsets))
 
 
-def _l2_move(region: Region, best: Tensor, side: int, random: Random) -> Tensor:
+def _shared_move(region: Region[Ball], best: Tensor, area: float, random: Random) -> Tensor:
     """Empty one window, and spend its length and any that is unused on a new pattern in another."""
-    side = min(max(side, 3) | 1, *best.shape[2:])
+    side = min(max(_side(best, area), 3) | 1, *best.shape[2:])
     filled, emptied = _window(random, best, side), _window(random, best, side)
     offsets = best - region.origin
     pattern = unit(unit(offsets[filled]) + unit(_pattern(random, best, side)))

@@ -31,7 +31,7 @@ PGD_STEPS, STRONG_STEPS = 30, 100
 PGD_QUERIES, STRONG_QUERIES = 1000, 5000
 BUDGETS = {"pgd": Budget(PGD_STEPS, PGD_QUERIES), "strong": Budget(STRONG_STEPS, STRONG_QUERIES)}
 
-_PROBE_QUERIES = 800
+_PROBE_QUERIES, _SURVEY_QUERIES = 800, 100
 
 _UNTARGETED_TRIES = 9
 """Classes that are aimed at one by one, as in AutoAttack. In ``strong``, a group gets all."""
@@ -59,7 +59,10 @@ def run_pgd(ledger: Ledger, settings: AttackSettings) -> None:
     steps = settings.steps or PGD_STEPS
     for restart in range(settings.restarts):
         _quick_round(ledger, steps, restart)
-    _square(ledger, ledger.blind, PGD_QUERIES if settings.queries is None else settings.queries)
+    queries = PGD_QUERIES if settings.queries is None else settings.queries
+    if not isinstance(ledger.threat, Ball):  # unlike pixels, a few parameters seldom slope towards their worst point
+        _square(ledger, ~ledger.blind, min(queries, _SURVEY_QUERIES))
+    _square(ledger, ledger.blind, queries)
 
 
 def run_strong(ledger: Ledger, settings: AttackSettings) -> None:
@@ -284,9 +287,10 @@ def _fab(ledger: Ledger, chosen: Tensor, steps: int) -> None:
 
 def _square(ledger: Ledger, rows: Tensor, queries: int) -> None:
     """Square towards the nearest open target; where every pair is wanted, again for as long as it finds new ones."""
+    name = "square" if isinstance(ledger.threat, Ball) else "random-search"
     for attempt in range(ledger.open.shape[1]):
         before = ledger.open.clone()
-        pursuit = Pursuit(ledger, before & rows[:, None], losses.margin, "square", attempt=(attempt,))
+        pursuit = Pursuit(ledger, before & rows[:, None], losses.margin, name, attempt=(attempt,))
         start, by_gradient = (gap.masked_fill(~before, FAR).amin(dim=1) for gap in (ledger.first_gap, ledger.gap))
         # Square is never cut short where it beats the gradients, which then cannot be trusted.
         bar = (by_gradient - _CLEARLY_BETTER * start).masked_fill(ledger.blind, torch.inf)

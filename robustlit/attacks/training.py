@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor, nn
 
+from robustlit.attacks.differentiation import NoGradient, gradient_of
 from robustlit.errors import InputError
 from robustlit.modes import in_eval_mode
 from robustlit.threat import Threat
@@ -34,8 +34,9 @@ def training_pgd(
         region = threat.around(images.detach())
         points = region.random_points() if start is None else region.project(start.detach())
         for _ in range(steps):
-            with torch.enable_grad():
-                leaf = points.detach().requires_grad_()
-                (gradient,) = torch.autograd.grad(loss_fn(network(region.render(leaf).clone())).sum(), leaf)
+            try:
+                gradient = gradient_of(lambda leaf: loss_fn(network(region.render(leaf).clone())), points)
+            except NoGradient as cut:
+                raise InputError(f"training against {threat} needs gradients, and there are none: {cut}") from cut
             points = region.project(points.add(region.downhill(gradient, points), alpha=size))
-    return region.render(points)
+        return region.render(points)

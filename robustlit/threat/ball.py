@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from robustlit.errors import InputError
-from robustlit.threat.base import KINDS, Threat
+from robustlit.threat.base import Threat
 from robustlit.threat.region import Region
 
 if TYPE_CHECKING:
@@ -18,24 +18,17 @@ if TYPE_CHECKING:
 class Ball(Threat):
     """A norm ball around each image. Searches that need pixels and a distance ask for one of these."""
 
-    title: ClassVar[str]
+    size_word = "radius"
     symbol: ClassVar[str]
     """What AutoAttack and robustml call the norm."""
     holds: ClassVar[tuple[str, ...]]
     """The norms whose ball of the same radius lies inside this one."""
-
-    @classmethod
-    def __pydantic_init_subclass__(cls, **_: Any) -> None:
-        KINDS.setdefault(cls.model_fields["norm"].default, cls)
 
     @staticmethod
     def needed(threat: Threat, *, by: str) -> Ball:
         if not isinstance(threat, Ball):
             raise InputError(f"{by} moves pixels within a norm ball, so it cannot take the threat {threat}")
         return threat
-
-    def __str__(self) -> str:
-        return f"{self.title} radius {self.eps:.4g}"
 
     def includes(self, other: Threat) -> bool:
         fits = isinstance(other, Ball) and other.norm in self.holds and (other.clip or not self.clip)
@@ -44,8 +37,8 @@ class Ball(Threat):
     def around(self, images: Tensor) -> PixelRegion:
         return PixelRegion(self, images, *self.box(images))
 
-    def box(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        return self.clipped(images - self.eps), self.clipped(images + self.eps)
+    def enclose(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return images - self.eps, images + self.eps
 
     def contains(self, points: Tensor, *, around: Tensor) -> Tensor:
         """Whether each point is in the ball, up to float32 rounding. NaN is never inside."""

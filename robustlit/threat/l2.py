@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from robustlit.threat.ball import Ball, PixelRegion
 from robustlit.threat.vectors import dot, lengths, per_row, unit
@@ -22,8 +22,16 @@ _MULTIPLIER_STEPS = 12
 class L2(Ball):
     norm: str = "l2"
 
-    title = symbol = "L2"
+    symbol = "L2"
     holds = ("l2",)
+
+    @classmethod
+    def answers_to(cls, keys: Mapping[str, Any]) -> bool:
+        return keys.get("norm") == "l2"
+
+    @property
+    def title(self) -> str:
+        return "L2"
 
     def around(self, images: Tensor) -> PixelRegion:
         return _L2Region(self, images, *self.box(images))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import model_validator
 
@@ -17,9 +17,12 @@ if TYPE_CHECKING:
 class Linf(Ball):
     norm: str = "linf"
 
-    title = "L-infinity"
     symbol = "Linf"
     holds = ("linf", "l2")
+
+    @classmethod
+    def answers_to(cls, keys: Mapping[str, Any]) -> bool:
+        return keys.get("norm") == "linf"
 
     @model_validator(mode="after")
     def _in_pixel_units(self) -> Self:
@@ -29,6 +32,10 @@ class Linf(Ball):
                 f"did you mean {self.eps:g}/255?"
             )
         return self
+
+    @property
+    def title(self) -> str:
+        return "L-infinity"
 
     def distance(self, points: Tensor, *, around: Tensor) -> Tensor:
         return (points - around).flatten(1).abs().amax(dim=1)

@@ -41,7 +41,7 @@ class Region(Generic[T_co]):
 
     def render(self, parameters: Tensor) -> Tensor:
         """The (N, C, H, W) images that the parameters make, with gradients if the threat has any."""
-        return self.threat.clipped(self.threat.render(self.images.clone(), parameters.clone()))
+        return self.threat.clipped(self.threat.render(self.images.clone(), parameters.clone()).to(self.images.dtype))
 
     def contains(self, parameters: Tensor) -> Tensor:
         """(N,) bool. NaN is never inside."""
