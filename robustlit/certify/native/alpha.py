@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam  # unlike the class, this does not import the compiler, which takes over a second
 
 from robustlit.certify.capture.graph import Graph, output_of
 from robustlit.certify.engine import Pairs
@@ -16,6 +18,7 @@ from robustlit.threat import Threat
 
 STEPS = 20
 _RATE, _DECAY = 0.5, 0.98
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0, "amsgrad": False}
 _HIDDEN_GAIN = 0.5
 """The hidden neurons' slopes cost far more than the margins' own, and seldom add over this share of what those did."""
 _VALUES = 2**23
@@ -90,7 +93,7 @@ def _ascend(start: Relaxation, chosen: dict[int, Tensor], pairs: Pairs, goal: Te
         return bound_margins(relaxation, pairs.rows, winners, losers, ibp=False, slopes=partial(slope, -1)).lower[:, 0]
 
     history: list[Tensor] = []
-    moments: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+    moments: list[list[Tensor]] = []
     going = torch.ones_like(pairs.rows, dtype=torch.bool)
     for step in range(STEPS + 1):
         with torch.set_grad_enabled(step < STEPS):
@@ -104,18 +107,13 @@ def _ascend(start: Relaxation, chosen: dict[int, Tensor], pairs: Pairs, goal: Te
                 break
             objective = lower[going].sum()
         gradients = torch.autograd.grad(objective, list(slopes.values()), materialize_grads=True)
-        for (key, value), gradient in zip(slopes.items(), gradients, strict=True):
-            mean, square = moments.setdefault(key, (torch.zeros_like(value), torch.zeros_like(value)))
-            _adam(value.detach(), gradient.nan_to_num(), mean, square, step)
+        values, rises = [value.detach() for value in slopes.values()], [part.nan_to_num() for part in gradients]
+        means, squares = moments = moments or [list(map(torch.zeros_like, values)) for _ in range(2)]
+        taken = [torch.tensor(float(step)) for _ in values]
+        adam(values, rises, means, squares, [], taken, lr=_RATE * _DECAY**step, maximize=True, **_ADAM)
+        for value in values:
+            value.clamp_(0, 1)
     return history[0], history[-1]
-
-
-def _adam(value: Tensor, gradient: Tensor, mean: Tensor, square: Tensor, step: int) -> None:
-    """One step up, kept in [0, 1]. ``torch.optim`` would import the compiler, which takes longer than most searches."""
-    mean.lerp_(gradient, 0.1)
-    square.lerp_(gradient.square(), 0.001)
-    deviation = (square / (1 - 0.999 ** (step + 1))).sqrt_().add_(1e-8)
-    value.addcdiv_(mean, deviation, value=_RATE * _DECAY**step / (1 - 0.9 ** (step + 1))).clamp_(0, 1)
 
 
 def _decided(history: list[Tensor], goal: Tensor) -> Tensor:
