@@ -90,9 +90,8 @@ class Threat(Schema):
         return hash((self.title, self.eps))
 
     def __str__(self) -> str:
-        own = [
-            f"{key}={value}" for key, value in self.model_dump(mode="json").items() if key not in Threat.model_fields
-        ]
+        saved = self.model_dump(mode="json")
+        own = [f"{key}={saved[key]}" for key in saved if key not in Threat.model_fields]
         details = ", ".join([*own, f"code {self.code[:8]}"] if self.code else own)
         words = f"{self.measure} {self.size}{'' if self.clip else ', unclipped'}{details and f' ({details})'}"
         return "".join(filter(str.isprintable, words))
