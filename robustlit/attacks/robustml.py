@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -35,23 +36,19 @@ _DATASETS = {
 }
 
 
+@dataclass
 class OtherDataset(robustml.dataset.Dataset):
     """A set that robustml has no name for. ``shape`` is (H, W) or (H, W, C), and ``labels`` the number of classes."""
 
-    def __init__(self, shape: tuple[int, ...], labels: int) -> None:
-        self._shape, self._labels = shape, labels
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self._shape
-
-    @property
-    def labels(self) -> int:
-        return self._labels
+    shape: tuple[int, ...] = ()
+    labels: int = 0
 
 
 class RobustmlModel(robustml.model.Model):
     """A network with its data set (a robustml one, or its name here) and threat. With ``sigma``, it is smoothed."""
+
+    dataset: Any = None
+    threat_model: Any = None
 
     def __init__(
         self, network: nn.Module, dataset: Any, threat: Threat, *, targeted: bool = False, sigma: float = 0.0
@@ -62,9 +59,9 @@ class RobustmlModel(robustml.model.Model):
             raise InputError("robustml's threat models keep images in [0, 1], so threat.clip must be true")
         self.network, self.threat = network, threat
         self.victim = Classifier(network, sigma)
-        self._dataset = _DATASETS[dataset]() if isinstance(dataset, str) else dataset
+        self.dataset = _DATASETS[dataset]() if isinstance(dataset, str) else dataset
         ball = getattr(robustml.threat_model, Ball.needed(threat, by="robustml").symbol)
-        self._threat_model = ball(threat.eps, targeted=targeted)
+        self.threat_model = ball(threat.eps, targeted=targeted)
 
     @classmethod
     def load(
@@ -90,14 +87,6 @@ class RobustmlModel(robustml.model.Model):
             name = data.get("name") if isinstance(data, dict) else None
             dataset = _dataset_for(card.shape, len(card.classes), [key for key in _DATASETS if key == name])
         return cls(loaded.network, dataset, threat, targeted=targeted, sigma=card.sigma or 0.0)
-
-    @property
-    def dataset(self) -> Any:
-        return self._dataset
-
-    @property
-    def threat_model(self) -> Any:
-        return self._threat_model
 
     def classify(self, x: np.ndarray) -> int:
         """The class; -1 if a smoothed model abstains, which robustml's ``evaluate`` scores as a mistake."""

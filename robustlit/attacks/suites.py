@@ -26,10 +26,12 @@ class Budget(NamedTuple):
     steps: int
     queries: int
 
+    def under(self, settings: AttackSettings) -> tuple[int, int]:
+        return settings.steps or self.steps, self.queries if settings.queries is None else settings.queries
 
-PGD_STEPS, STRONG_STEPS = 30, 100
-PGD_QUERIES, STRONG_QUERIES = 1000, 5000
-BUDGETS = {"pgd": Budget(PGD_STEPS, PGD_QUERIES), "strong": Budget(STRONG_STEPS, STRONG_QUERIES)}
+
+_PGD, _STRONG = Budget(30, 1000), Budget(100, 5000)
+BUDGETS = {"pgd": _PGD, "strong": _STRONG}
 
 _PROBE_QUERIES, _SURVEY_QUERIES = 800, 100
 
@@ -56,10 +58,9 @@ def run_fgsm(ledger: Ledger, settings: AttackSettings | None = None) -> None:
 
 def run_pgd(ledger: Ledger, settings: AttackSettings) -> None:
     """A short search for every image, then more only for near misses and for images that gave no gradient."""
-    steps = settings.steps or PGD_STEPS
+    steps, queries = _PGD.under(settings)
     for restart in range(settings.restarts):
         _quick_round(ledger, steps, restart)
-    queries = PGD_QUERIES if settings.queries is None else settings.queries
     if not isinstance(ledger.threat, Ball):  # unlike pixels, a few parameters seldom slope towards their worst point
         _square(ledger, ~ledger.blind, min(queries, _SURVEY_QUERIES))
     _square(ledger, ledger.blind, queries)
@@ -67,28 +68,26 @@ def run_pgd(ledger: Ledger, settings: AttackSettings) -> None:
 
 def run_strong(ledger: Ledger, settings: AttackSettings) -> None:
     """A round of PGD, then AutoAttack's searches, with the effort going where a win is possible."""
-    steps = settings.steps or STRONG_STEPS
+    steps, queries = _STRONG.under(settings)
     for restart in range(settings.restarts):
-        _quick_round(ledger, min(steps, PGD_STEPS), restart)
+        _quick_round(ledger, min(steps, _PGD.steps), restart)
         _thorough_round(ledger, steps, restart)
         if restart == 0:
             _through_stem(ledger, (steps + 1) // 2)
         for search in _softened_searches(ledger):
             _sweep(ledger, _any(ledger.open), search, search, (steps + 1) // 2, (restart, "thorough"))
     # Under noise a query costs many passes, and averaging has smoothed away what Square is there to find.
-    searched = ledger.blind if ledger.oracle.noisy else torch.ones_like(ledger.blind)
-    _square(ledger, searched, STRONG_QUERIES if settings.queries is None else settings.queries)
+    _square(ledger, ledger.blind | (not ledger.oracle.noisy), queries)
 
 
 def run_probe(ledger: Ledger, settings: AttackSettings) -> None:
     """One short search of each kind that ``strong`` adds, to learn cheaply whether it would beat ``pgd``."""
-    steps, attempt = (settings.steps or STRONG_STEPS) // 2 + 1, ("probe",)
-    everyone = _any(ledger.open)
+    steps, queries = _STRONG.under(settings)
+    steps, attempt, everyone = steps // 2 + 1, ("probe",), _any(ledger.open)
     _towards_any(ledger, partial(descend, ledger, apgd, steps=steps, attempt=attempt), everyone)
     _fab(ledger, ledger.open & (_ranks(ledger, ledger.open) == 0), (steps + 1) // 2)
     for search in _softened_searches(ledger) or [blurred]:
-        _towards_any(ledger, partial(descend, ledger, search, steps=min(steps, PGD_STEPS), attempt=attempt), everyone)
-    queries = STRONG_QUERIES if settings.queries is None else settings.queries
+        _towards_any(ledger, partial(descend, ledger, search, steps=min(steps, _PGD.steps), attempt=attempt), everyone)
     _square(ledger, ~ledger.blind, min(queries, _PROBE_QUERIES))
     _square(ledger, ledger.blind, queries)  # these have withstood a short one
 
@@ -207,7 +206,7 @@ def _thorough_round(ledger: Ledger, steps: int, restart: int) -> None:
         go(losses.mdmul, ledger.open & group)
         go(losses.mdmax, ledger.open & group)
         for targets in one_by_one(ledger, chosen):
-            descend(ledger, _far_sighted(ledger), losses.md, targets, steps=min(steps, PGD_STEPS), attempt=(restart,))
+            descend(ledger, _far_sighted(ledger), losses.md, targets, steps=min(steps, _PGD.steps), attempt=(restart,))
     for targets in one_by_one(
         ledger, chosen & ((ledger.progress() >= _NEAR) | (_ranks(ledger, chosen & ledger.open) == 0))
     ):
@@ -274,7 +273,7 @@ def _fab(ledger: Ledger, chosen: Tensor, steps: int) -> None:
         nearest = fab(pursuit, threat, steps, retreat=retreat)
         distance = threat.distance(nearest, around=pursuit.region.origin)
         (start,) = pursuit.keep((distance > 0) & (distance <= _FAB_NEAR * threat.eps), nearest)
-        pgd(pursuit, min(steps, PGD_STEPS), start=start)
+        pgd(pursuit, min(steps, _PGD.steps), start=start)
 
     before, misled = ledger.progress().amax(dim=1, keepdim=True), torch.zeros_like(ledger.open[:, :1])
     for rank, targets in enumerate(one_by_one(ledger, chosen)):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from robustlit.errors import InputError
 from robustlit.threat.base import Threat
@@ -18,11 +19,14 @@ if TYPE_CHECKING:
 class Ball(Threat):
     """A norm ball around each image. Searches that need pixels and a distance ask for one of these."""
 
-    size_word = "radius"
     symbol: ClassVar[str]
     """What AutoAttack and robustml call the norm."""
     holds: ClassVar[tuple[str, ...]]
     """The norms whose ball of the same radius lies inside this one."""
+
+    @classmethod
+    def answers_to(cls, keys: Mapping[str, Any]) -> bool:
+        return str(keys.get("norm")) == cls.model_fields["norm"].default
 
     @staticmethod
     def needed(threat: Threat, *, by: str) -> Ball:
@@ -40,6 +44,10 @@ class Ball(Threat):
     def enclose(self, images: Tensor) -> tuple[Tensor, Tensor]:
         return images - self.eps, images + self.eps
 
+    def project(self, points: Tensor, *, around: Tensor) -> Tensor:
+        """Move each point into the ball around its image."""
+        return self.around(around).project(points)
+
     def contains(self, points: Tensor, *, around: Tensor) -> Tensor:
         """Whether each point is in the ball, up to float32 rounding. NaN is never inside."""
         inside = self.distance(points, around=around) <= self.eps * (1 + 1e-6) + 2e-7
@@ -53,10 +61,6 @@ class Ball(Threat):
     @abstractmethod
     def distance(self, points: Tensor, *, around: Tensor) -> Tensor:
         """(N,) how far each point is from its image."""
-
-    @abstractmethod
-    def project(self, points: Tensor, *, around: Tensor) -> Tensor:
-        """Move each point into the ball around its image."""
 
     @abstractmethod
     def steepest(self, gradient: Tensor) -> Tensor:

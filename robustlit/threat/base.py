@@ -38,7 +38,7 @@ class Threat(Schema):
     code: str | None = None
     """Filled in for your own threat: a hash of its source, which tells it from another of the same name."""
 
-    size_word: ClassVar[str] = "size"
+    words: ClassVar[str] = ""
 
     @classmethod
     def __pydantic_init_subclass__(cls, **_: Any) -> None:
@@ -93,17 +93,17 @@ class Threat(Schema):
         saved = self.model_dump(mode="json")
         own = [f"{key}={saved[key]}" for key in saved if key not in Threat.model_fields]
         details = ", ".join([*own, f"code {self.code[:8]}"] if self.code else own)
-        words = f"{self.measure} {self.size}{'' if self.clip else ', unclipped'}{details and f' ({details})'}"
-        return "".join(filter(str.isprintable, words))
+        text = f"{self.measure} {self.size}{'' if self.clip else ', unclipped'}{details and f' ({details})'}"
+        return "".join(filter(str.isprintable, text))
 
     @property
     def title(self) -> str:
-        return str(self.name).rpartition(":")[2]
+        return (self.name or type(self).__name__).rpartition(":")[2]
 
     @property
     def measure(self) -> str:
         """What ``eps`` is, such as "L2 radius"."""
-        return f"{self.title} {self.size_word}"
+        return self.words or f"{self.title} size"
 
     @property
     def size(self) -> str:

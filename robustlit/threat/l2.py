@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from robustlit.threat.ball import Ball, PixelRegion
 from robustlit.threat.vectors import dot, lengths, per_row, unit
@@ -22,16 +22,9 @@ _MULTIPLIER_STEPS = 12
 class L2(Ball):
     norm: str = "l2"
 
+    words = "L2 radius"
     symbol = "L2"
     holds = ("l2",)
-
-    @classmethod
-    def answers_to(cls, keys: Mapping[str, Any]) -> bool:
-        return keys.get("norm") == "l2"
-
-    @property
-    def title(self) -> str:
-        return "L2"
 
     def around(self, images: Tensor) -> PixelRegion:
         return _L2Region(self, images, *self.box(images))
@@ -40,6 +33,7 @@ class L2(Ball):
         return (points - around).flatten(1).norm(dim=1)
 
     def project(self, points: Tensor, *, around: Tensor) -> Tensor:
+        """Along the straight line, and then clipped: cheaper than the region's nearest point."""
         offsets = points - around
         return self.clipped(around + offsets * (self.eps / lengths(offsets).clamp_min(1e-12)).clamp(max=1))
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
 
 from pydantic import model_validator
 
@@ -17,12 +17,9 @@ if TYPE_CHECKING:
 class Linf(Ball):
     norm: str = "linf"
 
+    words = "L-infinity radius"
     symbol = "Linf"
     holds = ("linf", "l2")
-
-    @classmethod
-    def answers_to(cls, keys: Mapping[str, Any]) -> bool:
-        return keys.get("norm") == "linf"
 
     @model_validator(mode="after")
     def _in_pixel_units(self) -> Self:
@@ -33,15 +30,8 @@ class Linf(Ball):
             )
         return self
 
-    @property
-    def title(self) -> str:
-        return "L-infinity"
-
     def distance(self, points: Tensor, *, around: Tensor) -> Tensor:
         return (points - around).flatten(1).abs().amax(dim=1)
-
-    def project(self, points: Tensor, *, around: Tensor) -> Tensor:
-        return points.clamp(*self.box(around))
 
     def steepest(self, gradient: Tensor) -> Tensor:
         return gradient.sign()

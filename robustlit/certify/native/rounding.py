@@ -1,7 +1,5 @@
 """How far floating point may move the network's logits."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -10,12 +8,7 @@ from robustlit.certify.capture.graph import IMAGE, Conv, Graph, Linear, Mix, Rel
 _DEVIATIONS = 4
 
 
-class Replay(NamedTuple):
-    logits: Tensor
-    error: Tensor
-
-
-def replay(graph: Graph, images: Tensor) -> Replay:
+def replay(graph: Graph, images: Tensor) -> tuple[Tensor, Tensor]:
     """The graph's logits, and a generous estimate of their rounding error.
 
     Each operation adds an independent error in proportion to the terms that it sums, before they cancel, and later
@@ -45,4 +38,4 @@ def replay(graph: Graph, images: Tensor) -> Replay:
             if last_reader[source] == number:
                 del values[source], variances[source]
     output = output_of(graph)
-    return Replay(values[output], _DEVIATIONS * torch.finfo(images.dtype).eps * variances[output].sqrt())
+    return values[output], _DEVIATIONS * torch.finfo(images.dtype).eps * variances[output].sqrt()
