@@ -139,15 +139,15 @@ def bracket(report: Findings, claim: Claim) -> Bracket:
         curve = report.sets[name].curve if suffix and name in report.sets else ()
         proofs = {report.threat.at(point.radius): point.certified_accuracy for point in curve}
         proofs[report.threat] = report.metrics[certified]
-        balls = sorted((ball for ball in proofs if _within(claim.threat, ball)), key=lambda ball: ball.eps)
+        balls = sorted((ball for ball in proofs if ball.includes(claim.threat)), key=lambda ball: ball.eps)
         floors = [
             Evidence(report.measure(certified), proofs[ball], f"certified at {wording.ball(ball)}") for ball in balls
         ]
     attacked, attacks = wording.attack_ball(report), []
-    if report.attack and attacked and _within(attacked, claim.threat):
+    if report.attack and attacked and claim.threat.includes(attacked):
         attacks = evidence(f"{parent}/attacked{suffix}", f"after {report.attack.name} at {wording.ball(attacked)}")
-    tested = bool(attacks and attacked and _within(claim.threat, attacked))
-    return Bracket(floors, attacks + ceilings, tested, certified=any(_within(ball, claim.threat) for ball in balls))
+    tested = bool(attacks and attacked and attacked.includes(claim.threat))
+    return Bracket(floors, attacks + ceilings, tested, certified=any(claim.threat.includes(ball) for ball in balls))
 
 
 def _with_interval(report: Findings, key: str) -> Estimate:
@@ -173,11 +173,6 @@ def _pools_of(report: Findings, corrupted_set: str) -> list[str]:
     category = report.corruptions.categories.get(corruption) if report.corruptions else None
     averaged = [f"corruptions/category/{category}", f"corruptions/severity/{severity}"] if category else []
     return [f"corruptions/{corruption}", *averaged]
-
-
-def _within(inner: Threat, outer: Threat) -> bool:
-    """Whether one ball lies in another, at any image size. An L2 ball lies in the L-infinity ball of its radius."""
-    return outer.includes(inner)
 
 
 def _judge(report: Findings, claim: Claim) -> tuple[Status, str]:
@@ -270,12 +265,12 @@ def _missing_ball(claim: Claim, scope: Scope) -> str | None:
             return "it must be proved, and an attack proves nothing"
         same = scope.attack_eps is not None and claim.threat == scope.threat.at(scope.attack_eps)
         return None if same else f"it needs an attack at {wording.ball(claim.threat)}"
-    if any(_within(claim.threat, scope.threat.at(eps)) for eps in scope.certified_radii):
+    if any(scope.threat.at(eps).includes(claim.threat) for eps in scope.certified_radii):
         return None
     if claim.must_prove:
         return f"it must be proved, and nothing is certified at {wording.ball(claim.threat)}"
     if claim.names_proof:
         return f"nothing is certified at {wording.ball(claim.threat)}; for attacks alone, claim the attacked figure"
-    if scope.attack_eps is not None and _within(scope.threat.at(scope.attack_eps), claim.threat):
+    if scope.attack_eps is not None and claim.threat.includes(scope.threat.at(scope.attack_eps)):
         return None
     return f"nothing is certified or attacked at {wording.ball(claim.threat)}"

@@ -147,7 +147,7 @@ class Comparison:
             threat, attack = report.threat, report.attack
             context = (
                 *(wording.data_name(report), fingerprint(report, "clean")),
-                *((threat.norm, threat.eps, threat.clip) if threat else (None,) * 3),
+                *((threat.norm or str(threat), threat.eps, threat.clip) if threat else (None,) * 3),
                 *((attack.name, attack.eps) if attack else (None,) * 2),
                 *(report.certifier.method if report.certifier else None, report.model.sha256),
             )

@@ -62,14 +62,11 @@ def headings(report: Findings, keys: Iterable[str]) -> list[str]:
 
 
 def ball(threat: Threat) -> str:
-    eps, steps = threat.eps, threat.eps * 255
-    in_steps = abs(steps - round(steps)) < 1e-6 and round(eps, 6) != eps
-    radius = f"{round(steps)}/255" if in_steps else f"{eps:.6g}"
-    return f"{'L-infinity' if threat.norm == 'linf' else 'L2'} radius {radius}{'' if threat.clip else ', unclipped'}"
+    return str(threat)
 
 
 def radius(threat: Threat) -> str:
-    return ball(threat).split()[2].rstrip(",")
+    return threat.size
 
 
 def attack_ball(report: Findings) -> Threat | None:
