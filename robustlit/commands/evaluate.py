@@ -25,6 +25,7 @@ from robustlit.evaluation.processes import Processes
 from robustlit.evaluation.report import Report, Snapshot
 from robustlit.models import Card, LoadedModel, load_model, read_card
 from robustlit.reporting.tracking import Tracker
+from robustlit.threat import inherited
 
 # A checkpoint is untrusted: it may say which images to read, but not what to download, import or upload.
 _INHERITED_DATA = ("name", "path", "root", "size", "block", "split_seed", "held_out")
@@ -39,7 +40,7 @@ def evaluate(model: str, request: Request, *, reuse: bool = False) -> Report:
     quieten_lightning()
     source, *others = _checkpoints(model)
     card = read_card(source)
-    config = with_noise_of(card, request.config(_inherited(card, request)))
+    config = with_noise_of(card, request.config(_inherited(card, request)).with_threat_imported())
     config = config.model_copy(update={"data": with_record_of(card, config.data, request.tree.get("data", {}))})
     if not (config.data.name or config.data.path):
         raise InputError(f"{model} does not say which images it is for; add data.name or data.path")
@@ -90,7 +91,7 @@ def _inherited(card: Card, request: Request) -> dict[str, Any]:
     keys = _INHERITED_DATA + (() if asked.get("name") or asked.get("path") else _ABOUT_ITS_OWN_SET)
     defaults: dict[str, Any] = {
         "data": {key: data[key] for key in keys if key in data} if isinstance(data, dict) else {},
-        "threat": card.threat and card.threat.model_dump(),
+        "threat": inherited(card.threat, request.tree.get("threat", {})),
     }
     return defaults | ({"scenario": card.scenarios} if request.tree.get("threat", card.threat) else {})
 

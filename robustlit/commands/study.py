@@ -36,5 +36,5 @@ def _check_test_sets(entry: Entry) -> None:
     """A missing shift must show now, and not after hours of training."""
     assert entry.training.method
     card = Card(sigma=entry.training.method.noise(entry.training.threat))
-    config = with_noise_of(card, next(iter(entry.evaluations.values())).config())
+    config = with_noise_of(card, next(iter(entry.evaluations.values())).config().with_threat_imported())
     refuse_idle_claims(Evaluator(load_test_set(config.data), config, source=config.data))

@@ -53,7 +53,7 @@ def train(config: Config, *, name: str, reuse: bool = False) -> Report:
     With ``reuse``, a run that has finished returns the report that it wrote.
     """
     quieten_lightning()
-    config = _pinned(config)
+    config = _pinned(config.with_threat_imported())
     sets = load_training_sets(config.data, seed=config.seed)
     module = _module(config, sets.train)
     final, curves = _evaluators(config, sets.train)

@@ -49,7 +49,8 @@ class Request:
 
     def check(self) -> None:
         """Refuse at once whatever is wrong for any checkpoint, which may still supply the threat."""
-        self.config({"threat": {"norm": "l2", "eps": 0}})
+        name = isinstance(threat := self.tree.get("threat"), dict) and threat.get("name")
+        self.config({"threat": {"name": name, "eps": 0} if name else {"norm": "l2", "eps": 0}})
 
 
 def _locate(source: str, folder: str) -> Path:
@@ -89,8 +90,16 @@ def _spelled_out(tree: Tree) -> Tree:
     return groups | {key: {"name": tree[key]} for key in ("data", "model", "method") if isinstance(tree.get(key), str)}
 
 
+def _names_another_threat(old: Any, new: Any) -> bool:
+    """Neither the size nor the settings of a ball mean anything to a user's threat, or the other way round."""
+    chooses = isinstance(old, dict) and isinstance(new, dict) and new.keys() & {"name", "norm"}
+    return bool(chooses) and old.get("name") != new.get("name")
+
+
 def _layered(base: Tree, top: Tree) -> Tree:
     base = dict(base)
+    if _names_another_threat(base.get("threat"), top.get("threat")):
+        del base["threat"]
     for group in ("data", "model", "method"):
         old, new = base.get(group), top.get(group)
         if not (isinstance(old, dict) and isinstance(new, dict)):

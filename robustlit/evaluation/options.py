@@ -48,6 +48,8 @@ def evaluator_for(
     described = {name: shift for name, shift in (shifts or {}).items() if isinstance(shift, Mapping | ShiftSettings)}
     inherited = {"threat": card.threat, "scenario": card.scenarios if options.get("threat", card.threat) else ()}
     settings = with_noise_of(card, EvaluationSettings.parse(inherited | options | {"shifts": described}))
+    if isinstance(options.get("threat"), Mapping):  # and so not one that was read from a checkpoint or a report
+        settings = settings.with_threat_imported()
     refuse_training_baseline(settings)
     record = record_in(card.config, card.shape) if held_out == "card" else held_out
     images = as_image_set(data, held_out=record, white=white, order=order)

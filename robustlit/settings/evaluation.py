@@ -15,7 +15,7 @@ from robustlit.settings.certify import BoundsSettings, CertifySettings
 from robustlit.settings.claims import Claim
 from robustlit.settings.data import ShiftSettings
 from robustlit.settings.metrics import MetricSettings
-from robustlit.threat import Threat
+from robustlit.threat import NamedThreat, Threat
 
 Location = Annotated[str, BeforeValidator(lambda value: fspath(value) if isinstance(value, PathLike) else value)]
 RESERVED_SET_NAMES = ("clean", "corruptions", "perturbations")
@@ -91,6 +91,19 @@ class EvaluationSettings(Schema):
             "evaluation": self.evaluation.model_copy(update={"stages": ()}),
         }
         return self.model_copy(update=changes)
+
+    def with_threat_imported(self) -> Self:
+        """With the code of a user's threat, which this runs: only for a name that the user has just given.
+
+        A claim about that threat gets the defaults of its settings, and imports nothing itself.
+        """
+        if not isinstance(self.threat, NamedThreat):
+            return self
+        threat, claims = self.threat.imported(), list(self.claims)
+        for place, claim in enumerate(claims):
+            if isinstance(claim.threat, NamedThreat) and claim.threat.name == threat.name:
+                claims[place] = claim.model_copy(update={"threat": claim.threat.built_as(type(threat))})
+        return self.model_copy(update={"threat": threat, "claims": tuple(claims)})
 
     @field_validator("scenario", mode="before")
     @classmethod

@@ -41,13 +41,12 @@ class NamedThreat(Threat):
             f"threat.name=FILE.py:{self.title}, choose a ball with threat.norm and threat.eps, or set threat=null"
         )
 
+    def imported(self) -> Threat:
+        """With its code, which this runs: only for a threat that the user has just named."""
+        return self.built_as(threat_class(self.name, Threat))
+
     def built_as(self, kind: type[Threat]) -> Threat:
         return kind.parse(self.model_dump(), source=f"threat {self.name}")
-
-
-def imported(threat: Threat | None) -> Threat | None:
-    """With its code, which this runs: only for a threat that the user has just named."""
-    return threat.built_as(threat_class(threat.name, Threat)) if isinstance(threat, NamedThreat) else threat
 
 
 def inherited(saved: Threat | None, asked: Any) -> dict[str, Any] | None:
