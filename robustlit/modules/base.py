@@ -55,6 +55,8 @@ class RobustModule(LightningModule, Generic[M]):
         if not isinstance(self.method, self.settings):
             raise InputError(f"{type(self).__name__} takes {self.settings.__name__} settings, not {self.method!r}")
         self.method.check(threat)
+        if threat and (reason := self.why_unfit(threat)):
+            raise InputError(f"method {self.method.name}: {reason}")
         if self.method.needs_scenario and game is None:
             raise InputError(f"method {self.method.name} needs a scenario to defend: set scenario")
         self.network = network
@@ -99,6 +101,10 @@ class RobustModule(LightningModule, Generic[M]):
     def strength(self) -> float:
         """The share of the training radius that this step uses: 0 through the warm-up, 1 after the ramp."""
         return smoothed(ramp_share(self.method, self.done)) if isinstance(self.method, RampedMethod) else 1.0
+
+    def why_unfit(self, threat: Threat) -> str:
+        """Why this method cannot train for the threat; empty if it can."""
+        return ""
 
     @property
     def full_threat(self) -> Threat:

@@ -17,6 +17,7 @@ from robustlit.modules.base import RobustModule
 from robustlit.seeding import generator_for
 from robustlit.settings.certify import BoundMethod
 from robustlit.settings.methods import CrownIbp, Ibp, RampedMethod
+from robustlit.threat import Threat
 
 R = TypeVar("R", bound=RampedMethod)
 
@@ -54,6 +55,9 @@ class CertifiedModule(RobustModule[R]):
     prefers_native: ClassVar[bool] = False
 
     _engine: BoundEngine | None = None
+
+    def why_unfit(self, threat: Threat) -> str:
+        return threat.why_unprovable()
 
     def engine(self, images: Tensor) -> BoundEngine:
         """Built at first use, when the network is on its device, and left out of checkpoints."""

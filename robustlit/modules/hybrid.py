@@ -9,7 +9,7 @@ from robustlit.data.imageset import Batch
 from robustlit.modules.certified import CertifiedModule, margin_loss
 from robustlit.modules.search import attack_labels, survives
 from robustlit.settings.methods import MtlIbp, RampedMethod, Sabr
-from robustlit.threat import Ball
+from robustlit.threat import Ball, Threat
 
 R = TypeVar("R", bound=RampedMethod)
 
@@ -41,6 +41,9 @@ class SabrModule(HybridModule[Sabr]):
     """Müller et al. (2023), without ReLU shrinking. The small ball always lies inside the full one."""
 
     settings = Sabr
+
+    def why_unfit(self, threat: Threat) -> str:
+        return Ball.needed(threat, by="method sabr").why_unprovable()
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         threat = Ball.needed(self.step_threat, by="method sabr")

@@ -13,6 +13,7 @@ from robustlit.modules.base import RobustModule
 from robustlit.modules.search import attack_labels
 from robustlit.seeding import Draws
 from robustlit.settings.methods import Consistency, GaussianNoise, NoiseMethod, SmoothAdv
+from robustlit.threat import Threat
 
 N = TypeVar("N", bound=NoiseMethod)
 
@@ -30,6 +31,9 @@ class NoiseModule(RobustModule[N]):
     @property
     def sigma(self) -> float:
         return self.method.noise(self.threat)
+
+    def why_unfit(self, threat: Threat) -> str:
+        return threat.why_unprovable(smoothed=True)
 
     def draw_noise(self, images: Tensor, draws: int) -> Tensor:
         """(draws, N, C, H, W)."""
