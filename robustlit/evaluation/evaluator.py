@@ -115,6 +115,8 @@ class Evaluator:
             examiners = checked[1] if checked and same else Examiners(network, plan, clean, processes.device)
             loop = Loop(examiners, suite, processes, journal=self._journal(examiners, out), out=None if brief else out)
             warnings = sanity.softmax(examiners.classifier.traits.probabilities, plan)
+            if not plan.provers and (reason := plan.settings.why_unproved):
+                warnings.append(f"Nothing was proved: {reason}.")
             started = time.perf_counter()
             results, pictures = loop.run()
             escalator = Escalator(loop, results)

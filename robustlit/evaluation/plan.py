@@ -16,7 +16,7 @@ from robustlit.errors import InputError
 from robustlit.evaluation.stages import SMOOTHING, Planned, planned_stages
 from robustlit.scenario import Game, load_scenario
 from robustlit.settings.evaluation import EvaluationSettings
-from robustlit.threat import Threat
+from robustlit.threat import Ball, Threat
 
 UNTARGETED = "untargeted"
 ORDINARY_GAMES = ("targeted", UNTARGETED)
@@ -47,6 +47,8 @@ class Plan:
         plan = cls(settings, games, planned_stages(settings, attacks))
         if settings.attack.teams and not (any(game.need for game in games) and plan.attacks):
             raise InputError("attack.teams needs an attack, and a scenario with a team")
+        if plan.attacked_threat and plan.outside_attacks:
+            Ball.needed(plan.attacked_threat, by=f"attack {plan.outside_attacks[0]}")
         return plan
 
     def among(self, competing: Sequence[int] | None) -> Plan:

@@ -17,6 +17,7 @@ from robustlit.errors import InputError
 from robustlit.plugins import Named, Registry, checked_arguments, import_function, is_reference
 from robustlit.settings.attack import AttackSettings
 from robustlit.settings.evaluation import EvaluationSettings
+from robustlit.threat import NamedThreat
 
 SMOOTHING = "smoothing"
 KEY = "evaluation.stages"
@@ -30,8 +31,21 @@ def planned_stages(settings: EvaluationSettings, given: Sequence[CustomAttack]) 
     custom = [*map(custom_attack, settings.attack.custom), *given]
     if settings.threat is None:
         return ()
+    if isinstance(settings.threat, NamedThreat):
+        raise settings.threat.not_imported()
+    if settings.why_unproved and (key := _asks_for_proofs(settings)):
+        raise InputError(f"{key} asks for proofs, but {settings.why_unproved}")
     stages = _listed(settings, custom) if settings.evaluation.stages else _by_default(settings, custom)
     return (*stages, *[TeamLosses(settings.attack.draws)] * any("md" in name for name in settings.attack.teams))
+
+
+def _asks_for_proofs(settings: EvaluationSettings) -> str:
+    """The key that does so outright, if any. By default, a threat that no prover takes is only attacked."""
+    if any(named.name in (*AUTO, SMOOTHING) for named in settings.evaluation.stages):
+        return KEY
+    if settings.certify.radii and not settings.evaluation.stages:
+        return "certify.radii"
+    return "" if settings.certify.method == "auto" else f"certify.method={settings.certify.method}"
 
 
 def custom_attack(named: Named | str) -> CustomAttack:
@@ -47,7 +61,7 @@ def custom_attack(named: Named | str) -> CustomAttack:
 
 
 def _by_default(settings: EvaluationSettings, custom: Sequence[CustomAttack]) -> list[Planned]:
-    method, attack = settings.certify.method, settings.attack
+    method, attack = "none" if settings.why_unproved else settings.certify.method, settings.attack
     stages: list[Planned] = [] if method == "none" else [SMOOTHING] if settings.sigma else [*stages_for(method)]
     if attack.suite != "none" or custom:
         # A short attack costs less than the cascade's last bound, and leaves it less to do.

@@ -92,6 +92,12 @@ class EvaluationSettings(Schema):
         }
         return self.model_copy(update=changes)
 
+    @property
+    def why_unproved(self) -> str:
+        """Why no built-in prover takes the threat; empty if one does, or if no proof is wanted."""
+        threat = None if self.certify.method == "none" else self.threat
+        return threat.why_unprovable(smoothed=bool(self.sigma)) if threat else ""
+
     def with_threat_imported(self) -> Self:
         """With the code of a user's threat, which this runs: only for a name that the user has just given.
 
