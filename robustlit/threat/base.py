@@ -61,17 +61,17 @@ class Threat(Schema):
         if isinstance(tree, dict) and cls is Threat:
             return _kind_of(tree).model_validate(tree)
         if isinstance(tree, dict) and cls not in _KINDS:
-            tree = tree | {"name": tree.get("name") or f"{cls.__module__}:{cls.__name__}", "code": code_of(cls)}
+            tree = tree | {"name": tree.get("name") or f"{cls.__module__}:{cls.__name__}", "code": code_of(cls, Threat)}
         threat = handler(tree)
-        if threat.name and threat.norm:
-            raise ValueError(f"{threat.name} takes the place of a ball, so it has no norm")
+        if threat.norm and (threat.name or threat.code):
+            raise ValueError("your own threat, with a name and code, takes the place of a ball, so it has no norm")
         return threat
 
     @field_validator("norm")
     @classmethod
     def _is_built_in(cls, norm: str | None) -> str | None:
         known = list(filter(None, (kind.model_fields["norm"].default for kind in _KINDS)))
-        if norm not in known and (norm or cls.model_fields["norm"].default):
+        if norm not in (None, *known):
             raise PydanticKnownError("literal_error", {"expected": " or ".join(map(repr, known))})
         return norm
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Generic, Self, TypeVar
 
@@ -41,7 +42,13 @@ class Region(Generic[T_co]):
 
     def render(self, parameters: Tensor) -> Tensor:
         """The (N, C, H, W) images that the parameters make, with gradients if the threat has any."""
-        return self.threat.clipped(self.threat.render(self.images.clone(), parameters.clone()).to(self.images.dtype))
+        try:
+            made = self.threat.render(self.images.clone(), parameters.clone())
+        except RuntimeError as error:
+            if not (parameters.requires_grad and re.search("requires? grad", str(error))):
+                raise
+            return self.render(parameters.detach())  # it goes through NumPy or the like
+        return self.threat.clipped(made.to(self.images.dtype))
 
     def contains(self, parameters: Tensor) -> Tensor:
         """(N,) bool. NaN is never inside."""

@@ -1,12 +1,14 @@
 """Finding and recognising the class of a user's threat."""
 
+import sys
 from functools import cache
+from hashlib import sha256
 from typing import TypeVar
 from uuid import uuid4
 
 from robustlit.errors import InputError
 from robustlit.plugins import Registry
-from robustlit.plugins.user_code import digest_of_definitions
+from robustlit.plugins.user_code import UserCode
 
 T = TypeVar("T")
 
@@ -20,6 +22,13 @@ def threat_class(name: str, base: type[T]) -> type[T]:
 
 
 @cache
-def code_of(kind: type) -> str:
-    """A class that was typed at a prompt has no source to hash, and is taken for no other."""
-    return (digest_of_definitions(kind.__mro__[:-1]) or uuid4().hex)[:16]
+def code_of(kind: type, base: type) -> str:
+    """A hash of the files that define it, wherever they are kept, and of the user's files that those import.
+
+    A class that was typed at a prompt or made by a function has no source that tells it apart, and is like no other.
+    """
+    own = [part for part in kind.__mro__ if part not in base.__mro__]
+    files = [str(getattr(sys.modules.get(part.__module__), "__file__", "")) for part in own]
+    if "<locals>" in kind.__qualname__ or not all(file.endswith(".py") for file in files):
+        return uuid4().hex[:16]
+    return sha256("".join(UserCode.at(file).digest for file in dict.fromkeys(files)).encode()).hexdigest()[:16]
