@@ -17,11 +17,12 @@ _THROWN = 1.2
 _NEWTON_STEPS = 16
 
 
-def fab(pursuit: Pursuit, threat: Ball, steps: int, *, retreat: float = 0.9) -> Tensor:
+def fab(pursuit: Pursuit, steps: int, *, retreat: float = 0.9) -> Tensor:
     """Search with a loss that is negative past the boundary. Returns each remaining row's nearest such point.
 
     That is the image itself where there was none. A point past the boundary falls back to ``retreat`` of its distance.
     """
+    threat = Ball.needed(pursuit.region.threat, by="FAB")
     points = nearest = pursuit.region.origin
     least = torch.full((len(pursuit),), torch.inf, device=points.device)
     for step in range(steps):

@@ -270,7 +270,7 @@ def _fab(ledger: Ledger, chosen: Tensor, steps: int) -> None:
 
     def walk(targets: Tensor, retreat: float) -> None:
         pursuit = Pursuit(ledger, targets, losses.margin, "fab")
-        nearest = fab(pursuit, threat, steps, retreat=retreat)
+        nearest = fab(pursuit, steps, retreat=retreat)
         distance = threat.distance(nearest, around=pursuit.region.origin)
         (start,) = pursuit.keep((distance > 0) & (distance <= _FAB_NEAR * threat.eps), nearest)
         pgd(pursuit, min(steps, _PGD.steps), start=start)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from pydantic import ModelWrapValidatorHandler, field_validator, model_serializer, model_validator
+from pydantic import Field, ModelWrapValidatorHandler, field_validator, model_serializer, model_validator
 from pydantic_core import PydanticKnownError
 
 from robustlit.errors import InputError
@@ -33,9 +33,9 @@ class Threat(Schema):
     """The threat's size. For a ball it is the radius, in [0, 1] pixel units; `8/255` is accepted."""
     clip: bool = True
     """Keep perturbed images inside [0, 1]."""
-    name: str | None = None
+    name: str | None = Field(None, repr=False)
     """Your own threat in place of a ball, as `file.py:Name` or `module:Name`. Further keys are its own settings."""
-    code: str | None = None
+    code: str | None = Field(None, repr=False)
     """Filled in for your own threat: a hash of its source, which tells it from another of the same name."""
 
     words: ClassVar[str] = ""

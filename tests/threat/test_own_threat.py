@@ -236,6 +236,7 @@ def test_smoothing_proves_what_the_ball_around_the_threat_does():
     [
         ({"attack": "autoattack"}, "autoattack moves pixels within a norm ball"),
         ({"attacks": [torch.clone]}, "clone moves pixels within a norm ball"),
+        ({"evaluation": {"stages": ["ibp", "pgd"]}}, "evaluation.stages.*does not define enclose"),
         ({"certify": "crown"}, "certify.method.*does not define enclose"),
         ({"certify": {"radii": [0.2], "sigma": 0.1}}, "certify.radii.*does not define l2_per_eps"),
     ],
