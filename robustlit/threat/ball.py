@@ -44,6 +44,9 @@ class Ball(Threat):
     def enclose(self, images: Tensor) -> tuple[Tensor, Tensor]:
         return images - self.eps, images + self.eps
 
+    def centred_box(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        return super().centred_box(images) if self.clip else (images, images.detach().clone().fill_(self.eps))
+
     def project(self, points: Tensor, *, around: Tensor) -> Tensor:
         """Move each point into the ball around its image."""
         return self.around(around).project(points)

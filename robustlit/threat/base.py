@@ -155,6 +155,11 @@ class Threat(Schema):
         lower, upper = self.enclose(images)
         return self.clipped(lower), self.clipped(upper)
 
+    def centred_box(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The same box, by its centre and its radius."""
+        lower, upper = self.box(images)
+        return (upper + lower) / 2, ((upper - lower) / 2).clamp_min(0)
+
     @property
     def sphere(self) -> float | None:
         """The radius of an L2 ball that holds the region, if that says more than the box does."""

@@ -40,7 +40,7 @@ def propagate(
 
     ``relu`` takes the place of the ReLU's own interval.
     """
-    boxes = {IMAGE: Box.between(*threat.box(images))}
+    boxes = {IMAGE: Box(*threat.centred_box(images))}
     # The steps whose output lies in an axis-aligned ellipsoid.
     balls = {IMAGE: Box(images, torch.full_like(images, threat.sphere))} if threat.sphere else {}
     loose = loose_steps(graph) if tighten else ()
@@ -52,7 +52,7 @@ def propagate(
         elif ball and isinstance(op, Conv | Linear):
             squared = op.using(ball.radius.square(), op.weight.square())
             exact = Box(op(ball.centre), squared.clamp_min(torch.finfo(squared.dtype).tiny).sqrt())
-            box = intersection(box, exact)
+            box = intersection(box, exact) if threat.clip else exact  # only clipping lets the box say more
         boxes[number] = box
         if tighten and number in loose:
             boxes[number] = tighten(number, boxes)
