@@ -49,8 +49,8 @@ def _without_tf32() -> Iterator[None]:
         for kernel in kernels:
             restore.callback(setattr, kernel, "fp32_precision", kernel.fp32_precision)
         with suppress(RuntimeError):  # they differ already
-            restore.callback(torch._C._set_cudnn_allow_tf32, cudnn.allow_tf32)
-            torch._C._set_cudnn_allow_tf32(False)
+            allowed, cudnn.allow_tf32 = cudnn.allow_tf32, False
+            restore.callback(setattr, cudnn, "allow_tf32", allowed)
         with suppress(RuntimeError):
             restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("highest")

@@ -5,8 +5,9 @@ import os
 import pickle
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import compress
 from types import FrameType
 from typing import Any, NamedTuple
@@ -16,7 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from robustlit.modes import in_eval_mode, seeded_globally
-from robustlit.watching import Leaks, Watcher, eagerly, has_hooks, is_dense, leaves
+from robustlit.torch_private import Operators, has_hooks
+from robustlit.watching import eagerly, is_dense, leaks, leaves
 
 _DrawLog = set[tuple[str, bytes]]
 """The generators that one call drew from: whose each is, and its state."""
@@ -66,10 +68,6 @@ def replay(network: nn.Module, images: Tensor, generators: list[Any]) -> tuple[A
         return _watch(network, images.clone(), generators, restore)
 
 
-def states_of(generators: Iterable[Any]) -> list[bytes]:
-    return [_bytes(each.get_state()) if isinstance(each, torch.Generator) else _state(each) for each in generators]
-
-
 def global_states(device: torch.device, *, with_torch: bool = True) -> list[bytes]:
     """Changes with any draw from a global generator: a check that is cheap enough to run around real work."""
     return [pickle.dumps((random.getstate(), np.random.get_state(legacy=False))), *[_torch_state(device)] * with_torch]
@@ -85,13 +83,13 @@ def differ(first: object, second: object, *, share: float = 1e-5) -> bool:
 
 def _watch(network: nn.Module, images: Tensor, generators: list[Any], restore: ExitStack) -> tuple[Any, _DrawLog]:
     draws: _DrawLog = set()
-    before, torchs = [_state(generator) for generator in generators], _torch_state(images.device)
-    with _TorchDraws(draws, restore), _python_draws(draws):
+    before, torchs = [state_of(generator) for generator in generators], _torch_state(images.device)
+    with _torch_draws(draws, restore), _python_draws(draws):
         outputs = network(images)
     if (after := _torch_state(images.device)) != torchs:
         draws.add((_TORCH, after))
     for generator, state in zip(generators, before, strict=True):
-        if (after := _state(generator)) != state:
+        if (after := state_of(generator)) != state:
             draws.add(("Python" if isinstance(generator, random.Random) else "NumPy", after))
             restore.callback(_set_state, generator, state)
     return outputs, draws
@@ -114,7 +112,10 @@ def _has_own_code(network: nn.Module) -> bool:
     )
 
 
-def _state(generator: Any) -> bytes:
+def state_of(generator: Any) -> bytes:
+    """Of a generator of torch, Python or NumPy."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
     with suppress(NotImplementedError):  # it has none
         return pickle.dumps(
             random.Random.getstate(generator) if isinstance(generator, random.Random) else generator.state
@@ -131,11 +132,7 @@ def _set_state(generator: Any, state: bytes) -> None:
 
 def _torch_state(device: torch.device) -> bytes:
     states = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
-    return b"".join(_bytes(state) for state in (torch.get_rng_state(), *states))
-
-
-def _bytes(state: Tensor) -> bytes:
-    return state.numpy().tobytes()
+    return b"".join(state.numpy().tobytes() for state in (torch.get_rng_state(), *states))
 
 
 @contextmanager
@@ -151,7 +148,7 @@ def _python_draws(draws: _DrawLog) -> Iterator[None]:
             draws.add(("the operating system", os.urandom(16)))
         elif isinstance(owner, random.Random) and function.__name__ in ("random", "getrandbits") and owner not in seen:
             seen.append(owner)
-            draws.add(("Python", _state(owner)))
+            draws.add(("Python", state_of(owner)))
 
     previous: Any = sys.getprofile()
     sys.setprofile(profile)
@@ -167,80 +164,68 @@ def _may_draw(func: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in func.tags
 
 
-class _TorchDraws(Watcher):
+def _torch_draws(draws: _DrawLog, restore: ExitStack) -> Operators:
     """Sees private generators too, and global ones that the network puts back."""
 
-    def __init__(self, draws: _DrawLog, restore: ExitStack) -> None:
-        super().__init__()
-        self.draws, self.restore = draws, restore
-
-    def see(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def see(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not _may_draw(func):
             return func(*args, **kwargs)
         given = leaves([args, *kwargs.values()])
         private = [leaf for leaf in given if isinstance(leaf, torch.Generator)]
         device = kwargs.get("device") or next((leaf.device for leaf in given if isinstance(leaf, Tensor)), "cpu")
         for generator in private:
-            self.restore.callback(generator.set_state, generator.get_state())
-
-        def state() -> bytes:
-            return _bytes(private[0].get_state()) if private else _torch_state(torch.device(device))
-
+            restore.callback(generator.set_state, generator.get_state())
+        state = partial(state_of, private[0]) if private else partial(_torch_state, torch.device(device))
         before, result = state(), func(*args, **kwargs)
         if state() != before:  # attention and dropout are marked as random even where they draw nothing
-            self.draws.add((_TORCH, before))
+            draws.add((_TORCH, before))
         return result
 
+    return Operators(see)
 
-class DrawSizes(Watcher):
+
+def draw_sizes(sizes: list[int]) -> Operators:
     """Lists how many numbers each of torch's draws gives."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.sizes: list[int] = []
-
-    def see(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def see(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         if _may_draw(func):
-            self.sizes += [leaf.numel() for leaf in leaves([result])[:1] if isinstance(leaf, Tensor)]
+            sizes.extend(leaf.numel() for leaf in leaves([result])[:1] if isinstance(leaf, Tensor))
         return result
+
+    return Operators(see)
 
 
 def _per_image(network: nn.Module, images: Tensor, sources: set[str], generators: list[Any]) -> bool | None:
     """What is drawn for each image grows in step with the batch, as does all that is computed from it."""
     sizes, draws = [], []
     for count in (2, 3):
-        spread = _Spread()
         with seeded_globally(0, images.device), ExitStack() as restore:
             draws.append(_watch(network, images[[0] * count], generators, restore)[1])
-            with Leaks(spread.leak), spread:
-                network(images[[0] * count])
-        sizes.append([size / count for size in spread.sizes])
+            sizes.append([size / count for size in _spread(network, images[[0] * count])])
     grown = {source for source, _ in draws[0] ^ draws[1]}
     if sources - grown - {_TORCH} or (len(sizes[0]) == len(sizes[1]) and sizes[0] != sizes[1]):
         return False
     return True if sources == {_TORCH} and sizes[0] and sizes[0] == sizes[1] else None
 
 
-class _Spread(Watcher):
-    """Lists the size of everything that depends on a draw."""
+def _spread(network: nn.Module, images: Tensor) -> list[int]:
+    """The size of everything that depends on a draw."""
+    sizes: list[int] = []
+    drawn: set[torch.UntypedStorage] = set()
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.sizes: list[int] = []
-        self._drawn: dict[int, torch.UntypedStorage] = {}
+    def is_drawn(value: object) -> bool:
+        return is_dense(value) and value.untyped_storage() in drawn
 
-    def see(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def see(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
-        if _may_draw(func) or any(map(self._is_drawn, leaves([args, *kwargs.values()]))):
+        if _may_draw(func) or any(map(is_drawn, leaves([args, *kwargs.values()]))):
             outputs = [leaf for leaf in leaves([result]) if is_dense(leaf)]
-            self._drawn.update((storage._cdata, storage) for storage in map(Tensor.untyped_storage, outputs))
+            drawn.update(map(Tensor.untyped_storage, outputs))
             shared = not outputs or func.overloadpacket is torch.ops.aten.randperm
-            self.sizes.append(1 if shared else outputs[0].numel())
+            sizes.append(1 if shared else outputs[0].numel())
         return result
 
-    def leak(self, tensor: object, way: str) -> None:
-        self.sizes += [1] * self._is_drawn(tensor)
-
-    def _is_drawn(self, value: Any) -> bool:
-        return is_dense(value) and value.untyped_storage()._cdata in self._drawn
+    with leaks(lambda tensor, _: sizes.extend([1] * is_drawn(tensor))), Operators(see):
+        network(images)
+    return sizes

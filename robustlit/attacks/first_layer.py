@@ -4,26 +4,27 @@ oneDNN pads an image's one or three channels to a whole vector of them, which ma
 backward pass in a small network. A matrix product and a fold give the same gradient in a fraction of the time.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from robustlit.attacks.interception import Interception
+from torch.overrides import TorchFunctionMode
 
 _MOST_CHANNELS = 3
 _VALUES_AT_ONCE = 2**20
 """The product is as many times larger than its images as the kernel has taps, so it is made in parts."""
 
 
-class QuickFirstLayer(Interception):
+class QuickFirstLayer(TorchFunctionMode):
     """While active, convolutions of images keep their values and input gradients, and give their weights none."""
 
-    def substitute(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    used = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not torch.conv2d or kwargs or len(args) != 7 or not _suits(*args):
-            return None
+            return func(*args, **(kwargs or {}))
+        self.used = True
         return _Convolution.apply(*args[:6])
 
 

@@ -1,22 +1,16 @@
 """Bringing into view the operators that run where Python cannot intercept them."""
 
-import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from robustlit.torch_private import Operators, unintercepted
+from robustlit.watching import each_leaf, eagerly, leaves
 
 Forward = Callable[[Tensor], Tensor]
-
-
-def uncompiled() -> AbstractContextManager[object]:
-    """Without ``torch.compile``, which would compile an interception along with the network."""
-    # Nothing is compiled unless the compiler has been imported, which takes seconds.
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def replayed(network: Forward) -> Forward:
@@ -24,34 +18,23 @@ def replayed(network: Forward) -> Forward:
 
     This opens TorchScript, activation checkpoints, and ``autograd.Function``s, whose own backward passes are left out.
     """
-
-    def forward(images: Tensor) -> Tensor:
-        # With gradients on, torch chooses operators that have a derivative.
-        with torch._C.DisableTorchFunction(), torch.jit.optimized_execution(False), torch.enable_grad():
-            given = images.detach().clone()
-            with _Tape() as tape:
-                output = network(given)
-        twins = {id(given): images}
-
-        def twin(tensor: Tensor) -> Tensor:
-            return twins.get(id(tensor), tensor)
-
-        for operator, arguments, result in tape.calls:
-            args, kwargs = tree_map_only(Tensor, twin, arguments)
-            twins |= zip(map(id, tree_leaves(result)), tree_leaves(operator(*args, **kwargs)), strict=True)
-        return twin(output)
-
-    return forward
+    return partial(_replay, network)
 
 
-class _Tape(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[tuple[Callable[..., Any], Any, Any]] = []
+def _replay(network: Forward, images: Tensor) -> Tensor:
+    calls = []
 
-    def __torch_dispatch__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self.calls.append((func, (args, kwargs or {}), result))
+    def see(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        calls.append((operator, args, kwargs, result := operator(*args, **kwargs)))
         return result
+
+    with unintercepted(), eagerly(), torch.enable_grad():  # so that torch chooses operators that have a derivative
+        given = images.detach().clone()
+        with Operators(see):
+            output = network(given)
+    twins = {id(given): images}
+    twin = partial(each_leaf, lambda leaf: twins.get(id(leaf), leaf) if isinstance(leaf, Tensor) else leaf)
+    for operator, args, kwargs, result in calls:
+        again = operator(*map(twin, args), **{name: twin(value) for name, value in kwargs.items()})
+        twins |= zip(map(id, leaves([result])), leaves([again]), strict=True)
+    return twin(output)

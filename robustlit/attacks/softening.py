@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from robustlit.attacks.interception import Interception
+from robustlit.torch_private import version_of
 
 # By name, which covers a function's spellings in torch, Tensor, functional and aten, in place or not.
 _FLAT = {
@@ -51,7 +52,7 @@ class _Chord(NamedTuple):
     version: int
 
 
-class Softening(Interception):
+class Softening(TorchFunctionMode):
     """While active, flat functions keep their values, and comparisons and casts to integers pass gradients too.
 
     ``softness`` is w as a share of the root mean square of z, within each image.
@@ -64,15 +65,14 @@ class Softening(Interception):
         """Whether it has met anything to soften."""
         self._chords = WeakIdKeyDictionary()
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__setitem__ and self._fills_by_mask(*args):
-            super().__torch_function__(Tensor.masked_fill_, types, args)
-            return None
-        return super().__torch_function__(func, types, args, kwargs)
+            func = Tensor.masked_fill_
+        result = self._softened(func, args, kwargs or {})
+        return func(*args, **(kwargs or {})) if result is None else result
 
-    def substitute(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    def _softened(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        """The call's result, or None to leave it to torch."""
         spelling = getattr(func, "__name__", "").partition(".")[0]
         name = spelling.strip("_")
         pairwise = name in ("max", "min") and len(args) == 2 and isinstance(args[1], Tensor)
@@ -112,7 +112,7 @@ class Softening(Interception):
         result = args[0].copy_(result) if in_place else result
         if len(chords) == 1 or not result.is_floating_point():  # a mask has no other way to pass a gradient on
             widest = max(chords, key=lambda chord: chord.root.values.numel())
-            self._chords[result] = widest._replace(version=result._version)
+            self._chords[result] = widest._replace(version=version_of(result))
         return result
 
     def _moves(self, value: object) -> bool:
@@ -123,12 +123,12 @@ class Softening(Interception):
 
     def _known(self, tensor: Tensor) -> _Chord | None:
         chord = self._chords.get(tensor)
-        return chord if chord and chord.version == tensor._version else None
+        return chord if chord and chord.version == version_of(tensor) else None
 
     def _start(self, tensor: Tensor) -> _Chord:
         values = tensor.detach()
         root = _Root(tensor.clone(), self.softness * _typical_size(values))
-        self._chords[tensor] = chord = _Chord(root, values - root.width, values + root.width, False, tensor._version)
+        self._chords[tensor] = chord = _Chord(root, values - root.width, values + root.width, False, version_of(tensor))
         return chord
 
     def _fills_by_mask(self, tensor: Tensor, index: Any, value: Any) -> bool:

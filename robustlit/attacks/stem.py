@@ -8,14 +8,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from robustlit.attacks.replay import Forward, uncompiled
+from robustlit.attacks.replay import Forward
 from robustlit.seeding import generator_for
+from robustlit.watching import Calls, eagerly
 
 Place = tuple[int, int]
 """The number of a call in the forward pass, and of one of its arguments."""
@@ -77,29 +78,22 @@ class _Stop(BaseException):
     """Not an ``Exception``, which the network might catch."""
 
 
-class _Tap(TorchFunctionMode):
-    """Passes every float argument that is as large as the images through ``visit``."""
+def _run(forward: Forward, images: Tensor, visit: Callable[[Place, Tensor], Tensor]) -> Tensor:
+    """Pass every float argument that is as large as the images through ``visit``."""
+    images = _several(images).clone()
+    size, calls = images.numel(), count()
 
-    def __init__(self, images: Tensor, visit: Callable[[Place, Tensor], Tensor]) -> None:
-        super().__init__()
-        self.size, self.visit, self.calls = images.numel(), visit, 0
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        self.calls += 1
+    def see(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = next(calls)
         visited = [
-            self.visit((self.calls, number), value)
-            if isinstance(value, Tensor) and value.is_floating_point() and value.numel() == self.size
+            visit((call, number), value)
+            if isinstance(value, Tensor) and value.is_floating_point() and value.numel() == size
             else value
             for number, value in enumerate(args)
         ]
-        return func(*visited, **(kwargs or {}))
+        return func(*visited, **kwargs)
 
-
-def _run(forward: Forward, images: Tensor, visit: Callable[[Place, Tensor], Tensor]) -> Tensor:
-    images = _several(images).clone()
-    with uncompiled(), _Tap(images, visit):
+    with eagerly(), Calls(see):
         return forward(images)
 
 

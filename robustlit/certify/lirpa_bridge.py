@@ -1,4 +1,8 @@
-"""The one module that imports auto_LiRPA. It makes release 0.3 run on current PyTorch and NumPy, and keeps it quiet."""
+"""The one module that imports auto_LiRPA, uses its private names or patches it.
+
+It makes release 0.3 run on current PyTorch and NumPy, keeps it quiet, and replaces those of its rules that fail, stall
+or give false bounds.
+"""
 
 import copy
 import importlib
@@ -9,23 +13,30 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
+from math import prod
 from pathlib import Path
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from robustlit.certify.capture import UnsupportedNetwork
+from robustlit.certify.capture.graph import Scale
+from robustlit.certify.engine import Interval
+from robustlit.certify.lirpa.curves import CURVES, Curve, rounding_unit
+from robustlit.certify.published import relaxed_range
 from robustlit.errors import InputError
 from robustlit.modes import keeping_random_state
 from robustlit.threat import Threat
+from robustlit.torch_private import old_onnx_exporter, patched
 
 INSTALL = "pip install appdirs packaging && pip install --no-deps auto_LiRPA==0.3"
+_ROUNDINGS = 16
 
 
 def installed() -> bool:
@@ -37,13 +48,13 @@ def library() -> Any:
     """auto_LiRPA, imported without the folder, the root log handler and the warning filters that it would add."""
     if not installed():
         raise InputError(f"auto_LiRPA is not installed: {INSTALL}")
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(record=True))  # it overrides any filter
-        stack.enter_context(patch("appdirs.user_data_dir", lambda *_: tempfile.gettempdir()))
-        stack.enter_context(patch("logging.basicConfig"))
-        stack.enter_context(patch.object(logging.getLogger("torch.utils.cpp_extension"), "disabled", True))
-        if _is_old():
-            stack.enter_context(_old_imports())
+    with (
+        warnings.catch_warnings(record=True),  # it overrides any filter
+        patched(importlib.import_module("appdirs"), "user_data_dir", lambda *_: tempfile.gettempdir()),
+        patched(logging, "basicConfig", lambda **_: None),
+        patched(logging.getLogger("torch.utils.cpp_extension"), "disabled", True),
+        _as_of_old(),
+    ):
         module = importlib.import_module("auto_LiRPA")
     logging.getLogger("auto_LiRPA.utils").disabled = True
     module.backward_bound.tqdm = lambda steps, **_: steps
@@ -61,19 +72,14 @@ def _is_old() -> bool:
 
 
 @contextmanager
-def _old_imports() -> Iterator[None]:
-    from torch.onnx._internal.torchscript_exporter._globals import GLOBALS
-
-    def set_opset(version: int) -> None:
-        GLOBALS.export_onnx_opset_version = version
-
-    symbolic_helper = importlib.import_module("torch.onnx.symbolic_helper")
-    sys.modules["numpy.lib.arraysetops"] = SimpleNamespace(isin=np.isin)  # type: ignore[assignment]
-    try:
-        with patch.object(symbolic_helper, "_set_opset_version", set_opset, create=True):
-            yield
-    finally:
-        del sys.modules["numpy.lib.arraysetops"]
+def _as_of_old() -> Iterator[None]:
+    """What release 0.3 expects of NumPy and PyTorch."""
+    with ExitStack() as stack:
+        if _is_old():
+            stack.enter_context(old_onnx_exporter())
+            sys.modules["numpy.lib.arraysetops"] = SimpleNamespace(isin=np.isin)  # type: ignore[assignment]
+            stack.callback(sys.modules.pop, "numpy.lib.arraysetops")
+        yield
 
 
 @contextmanager
@@ -106,10 +112,8 @@ def bounded_module(
 ) -> Any:
     """auto_LiRPA's own ``BoundedModule``, of a copy of the network, as it moves, runs and reloads what it is given."""
     lirpa = library()
-    with quietly(), keeping_random_state(images.device), torch.enable_grad(), ExitStack() as stack:
-        stack.enter_context(patch.object(lirpa.BoundedModule, "check_incompatible_nodes"))  # would switch dropout on
-        if _is_old():
-            stack.enter_context(patch.object(torch._C.Node, "__getitem__", _attribute, create=True))
+    unchecked = patched(lirpa.BoundedModule, "check_incompatible_nodes", lambda *_, **__: None)  # it turns dropout on
+    with quietly(), keeping_random_state(images.device), torch.enable_grad(), unchecked, _as_of_old():
         return lirpa.BoundedModule(
             copy.deepcopy(network), images, bound_opts=options, device=images.device, custom_ops=custom_ops
         )
@@ -117,10 +121,6 @@ def bounded_module(
 
 def kind(node: Any) -> str:
     return type(node).__name__.removeprefix("Bound")
-
-
-def _attribute(node: Any, name: str) -> Any:
-    return getattr(node, node.kindOf(name))(name)
 
 
 def perturbed(centres: Tensor, threat: Threat) -> Any:
@@ -135,3 +135,121 @@ def perturbed(centres: Tensor, threat: Threat) -> Any:
     if threat.sphere:
         box.concretize = lirpa.PerturbationLpNorm(norm=2, eps=threat.sphere).concretize
     return lirpa.BoundedTensor(centres, box)
+
+
+def repair(bounded: Any) -> None:
+    bounded.restore_sparse_bounds = MethodType(_keep_stable, bounded)
+    for node in bounded.children():
+        if kind(node) == "Params":
+            node.forward = MethodType(lambda self: self.param, node)  # its own sets requires_grad on the parameter
+        elif kind(node) in CURVES:
+            node.bound_relax = partial(_relax, node, CURVES[kind(node)])
+            node.interval_propagate = partial(_range, CURVES[kind(node)])
+            if hasattr(node, "opt_stage"):
+                node.init_linear_relaxation = partial(_one_line_a_row, node.init_linear_relaxation)
+        elif kind(node) == "Conv" and len(node.output_shape) == 4:
+            node.bound_backward = partial(_through_convolution, node)
+        elif kind(node) == "Mul":
+            node.interval_propagate = partial(_widened, node)
+        elif hasattr(node, "_relu_mask_alpha"):
+            node._relu_mask_alpha = partial(_free_slopes, node._relu_mask_alpha)
+
+
+@contextmanager
+def relu_lines(bounded: Any, *, parallel: bool, published: bool) -> Iterator[None]:
+    """Choose the lower line of each ReLU. If ``published``, intervals settle no sign that its lines would not."""
+    with ExitStack() as stack:
+        for relu in bounded.relus:
+            relu.relu_options = "same-slope" if parallel else "adaptive"
+            if published:
+                stack.enter_context(patched(relu, "interval_propagate", partial(relaxed_range, parallel=parallel)))
+        yield
+
+
+def measure_first_layers(bounded: Any, *, on_ellipsoid: bool) -> None:
+    """Under L2, the intervals of the layers with only fixed elementwise maps between them and the image are exact."""
+
+    def plain(node: Any) -> bool:
+        elementwise = kind(node) in ("Reshape", "Flatten") or isinstance(getattr(node, "op", None), Scale)
+        return kind(node) == "Input" or (elementwise and plain(node.inputs[0]))
+
+    for node in bounded.children():
+        if kind(node) in ("Conv", "Linear") and plain(node.inputs[0]):
+            node.__dict__.pop("interval_propagate", None)
+            if on_ellipsoid:
+                node.interval_propagate = partial(_on_ellipsoid, node)
+
+
+def _on_ellipsoid(node: Any, *inputs: Any, C: Tensor | None = None) -> Any:
+    """The interval of a first layer, given the box around its input's axis-aligned ellipsoid."""
+    if C is not None:
+        return type(node).interval_propagate(node, *inputs, C=C)
+    (lower, upper), (weight, _), *rest = inputs
+    biases = [bias for bias, _ in rest]
+    centre = node.forward((upper + lower) / 2, weight, *biases)
+    squared = node.forward(((upper - lower) / 2).square(), weight.square(), *map(torch.zeros_like, biases))
+    radius = squared.clamp_min(torch.finfo(squared.dtype).tiny).sqrt()
+    return centre - radius, centre + radius
+
+
+def _keep_stable(bounded: Any, node: Any, which: Any, count: int, *known: Any, **new: Any) -> None:
+    """auto_LiRPA bounds a neuron backward in all images if its sign is open in one, which may open it in others."""
+    *flag, lower, upper = known if len(known) == 2 else known[0]  # releases 0.3 and 0.7
+    if count:  # under autocast, the two kinds of bound differ in precision
+        lower, upper = lower.to(node.lower.dtype), upper.to(node.lower.dtype)
+    type(bounded).restore_sparse_bounds(
+        bounded, node, which, count, *([(*flag, lower, upper)] if flag else [lower, upper]), **new
+    )
+    stable = (lower >= 0) | (upper <= 0)
+    node.lower, node.upper = lower.detach().where(stable, node.lower), upper.detach().where(stable, node.upper)
+
+
+def _through_convolution(node: Any, lower: Any, upper: Any, image: Any, *constants: Any, **_: Any) -> tuple[Any, ...]:
+    """Release 0.3 gets the size wrong where the two axes differ in kernel, stride or padding."""
+    weight, *biases = (constant.param for constant in constants)
+    geometry = zip(image.output_shape[2:], weight.shape[2:], node.stride, node.padding, node.dilation, strict=True)
+    extra = [(size + 2 * pad - gap * (kernel - 1) - 1) % step for size, kernel, step, pad, gap in geometry]
+
+    def carry(rows: Tensor | None) -> tuple[Tensor | None, Any]:
+        if rows is None:
+            return None, 0
+        flat = rows.flatten(0, 1)
+        flat = F.conv_transpose2d(flat, weight, None, node.stride, node.padding, extra, node.groups, node.dilation)
+        return flat.unflatten(0, rows.shape[:2]), sum(rows.sum(dim=(3, 4)) @ bias for bias in biases)
+
+    (below, low), (above, high) = carry(lower), carry(upper)
+    return [(below, above), *[(None, None)] * len(constants)], low, high
+
+
+def _one_line_a_row(initialise: Any, source: Any, dim_opt: Any = None) -> None:
+    """Release 0.3 makes a slope for each neuron of a later convolution, but room for only one a channel."""
+    initialise(source, prod(dim_opt) if isinstance(dim_opt, tuple | list) else dim_opt)
+
+
+def _relax(node: Any, curve: Curve, source: Any, *args: Any, **kwargs: Any) -> None:
+    type(node).bound_relax(node, source, *args, **kwargs)
+    inputs = Interval(source.lower, source.upper)
+    node.lw, node.uw = curve.slopes(node.lw, node.uw, inputs)
+    node.lb, node.ub = curve.gaps(node.lw, inputs).lower, curve.gaps(node.uw, inputs).upper
+
+
+def _range(curve: Curve, inputs: Any) -> Any:
+    return _with_room(*curve.range(Interval(*inputs)))
+
+
+def _widened(node: Any, *inputs: Any) -> Any:
+    return _with_room(*type(node).interval_propagate(node, *inputs))
+
+
+def _with_room(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+    """The next layer works by centre and radius, which loses the near end of a vast interval in rounding."""
+    room = _ROUNDINGS * rounding_unit(lower) * (upper - lower).detach()
+    return lower - room, upper + room
+
+
+def _free_slopes(masked: Any, lower: Tensor, upper: Tensor, *slopes: Any, **options: Any) -> tuple[Any, ...]:
+    """The slopes of alpha-CROWN start at 0 or 1, where the gradient of auto_LiRPA's ``clamp`` is 0 from torch 2.14."""
+    fixed = masked(lower, upper, *(x.detach() if isinstance(x, Tensor) else x for x in slopes), **options)
+    undecided = (lower < 0) & (upper > 0)
+    pairs = zip(fixed[:2], slopes[:2], strict=True)
+    return *(None if free is None else value + (free - free.detach()) * undecided for value, free in pairs), fixed[2]

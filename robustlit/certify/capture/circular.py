@@ -6,16 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 
-class CircularPadding(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.pad or func is torch.ops.aten.pad.default:
-            given = dict(zip(("input", "pad", "mode"), args, strict=False)) | (kwargs or {})
-            if given.get("mode") == "circular" and min(given["pad"]) >= 0:
-                return _wrapped(given["input"], given["pad"])
-        return func(*args, **(kwargs or {}))
+def pad_by_concatenating(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if func is F.pad or func is torch.ops.aten.pad.default:
+        given = dict(zip(("input", "pad", "mode"), args, strict=False)) | kwargs
+        if given.get("mode") == "circular" and min(given["pad"]) >= 0:
+            return _wrapped(given["input"], given["pad"])
+    return func(*args, **kwargs)
 
 
 def _wrapped(x: Tensor, pad: Sequence[int]) -> Tensor:

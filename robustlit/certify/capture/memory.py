@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from robustlit.certify.capture.refusals import EARLIER_CALL
 from robustlit.watching import is_dense
@@ -58,12 +58,10 @@ class _Layout(NamedTuple):
         return bool(marks.as_strided(other.shape, other.strides, other.offset).any())
 
 
-@dataclass
+@dataclass(eq=False)
 class Block:
     """One storage."""
 
-    pin: StorageWeakRef
-    """Keeps its address from being reused, without keeping its memory."""
     made_in: int | None
     """The number of the call, or None if it was there before."""
     doubt: str = ""
@@ -102,8 +100,8 @@ class Memory:
 
     def __init__(self) -> None:
         self.call = -1
-        self._blocks: dict[int, Block] = {}
-        self._carried: dict[int, Tensor] = {}
+        self._blocks: WeakKeyDictionary[torch.UntypedStorage, Block] = WeakKeyDictionary()
+        self._carried: dict[Block, Tensor] = {}
         self._carried_before: list[Tensor] = []
 
     def begin_call(self) -> None:
@@ -115,35 +113,19 @@ class Memory:
 
     def note_read(self, block: Block, tensor: Tensor) -> None:
         """A constant that an earlier call made is state, unless it is the same each time, as masked weights are."""
-        if block.made_in in (None, self.call) or block.varies or id(block) in self._carried:
+        if block.made_in in (None, self.call) or block.varies or block in self._carried:
             return
-        self._carried[id(block)] = tensor.clone()
+        self._carried[block] = tensor.clone()
         if block.made_in and not any(old.dtype == tensor.dtype and old.equal(tensor) for old in self._carried_before):
             block.doubt = EARLIER_CALL
 
     def find(self, value: object) -> Block | None:
-        return self._blocks.get(value.untyped_storage()._cdata) if is_dense(value) and value.numel() else None
+        return self._blocks.get(value.untyped_storage()) if is_dense(value) and value.numel() else None
 
     def block(self, tensor: Tensor, *, made: bool = False) -> Block:
         storage = tensor.untyped_storage()
-        if storage._cdata not in self._blocks:
+        if storage not in self._blocks:
             # TorchScript wraps sizes in tensors of its own.
             unseen = self.call and not made and (tensor.dim() or tensor.is_floating_point())
-            block = Block(StorageWeakRef(storage), self.call if made else None, _UNSEEN if unseen else "")
-            self._blocks[storage._cdata] = block
-        return self._blocks[storage._cdata]
-
-
-def seal(tensor: Tensor) -> None:
-    """Mark the memory as copy-on-write. Whoever then asks for its address lifts the mark, at no cost in copying.
-
-    So any chance to write to it shows, even where the write changes nothing on this image.
-    """
-    torch._lazy_clone(tensor)
-
-
-def unseal(tensor: Tensor) -> bool:
-    """Lift the mark, and say whether it was still there."""
-    intact = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
-    tensor.untyped_storage().data_ptr()
-    return intact
+            self._blocks[storage] = Block(self.call if made else None, _UNSEEN if unseen else "")
+        return self._blocks[storage]

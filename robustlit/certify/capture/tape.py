@@ -5,19 +5,18 @@ autograd functions, TorchScript and exported programs need no case of their own,
 their autograd history.
 """
 
-import sys
 from collections import defaultdict
 from contextlib import suppress
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from robustlit.certify.capture.circular import CircularPadding
-from robustlit.certify.capture.memory import Block, Memory, Value, seal, unseal
+from robustlit.certify.capture.circular import pad_by_concatenating
+from robustlit.certify.capture.memory import Block, Memory, Value
 from robustlit.certify.capture.refusals import EARLIER_CALL, KeepsState, UnsupportedNetwork, unboundable
-from robustlit.watching import Leaks, Watcher, each_leaf, eagerly, is_dense, leaves
+from robustlit.torch_private import Operators, running_modules, schema_of, seal, unseal
+from robustlit.watching import Calls, by_name, each_leaf, eagerly, is_dense, leaks, leaves
 
 _SHAPE_ONLY = {
     *("_assert_tensor_metadata", "_has_compatible_shallow_copy_type", "is_same_size", "is_set_to", "is_pinned"),
@@ -26,7 +25,6 @@ _SHAPE_ONLY = {
 }
 """Operators that read a tensor's shape, but not its values."""
 _EXPOSED = "it hands the memory of a value to code outside PyTorch, which may read or change it unseen"
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 class Entry(NamedTuple):
@@ -67,7 +65,7 @@ def record(network: nn.Module, images: Tensor, *, sealed: bool = True, history: 
     recorder = _Recorder(network, history, sealed=sealed)
     image = recorder.start(images)
     try:
-        with eagerly(), Leaks(recorder.leak), CircularPadding(), recorder:
+        with eagerly(), leaks(recorder.leak), Calls(pad_by_concatenating), Operators(recorder.see):
             logits = network(images)
     finally:
         recorder.finish()
@@ -123,18 +121,17 @@ def _leading_to(output: Value, entries: list[Entry]) -> list[Entry]:
     return kept[::-1]
 
 
-class _Recorder(Watcher):
+class _Recorder:
     """It never raises within the forward pass, where the network might catch the refusal."""
 
     def __init__(self, network: nn.Module, history: Memory | None, *, sealed: bool) -> None:
-        super().__init__()
         self.memory, self.auditing, self.sealing = history or Memory(), history is not None, sealed
         self.entries: list[Entry] = []
         self.refusal: UnsupportedNetwork | None = None
         self.whole = f"the forward method of {type(network).__name__}"
         self._names = {id(module): name for name, module in network.named_modules()}
-        self._sealed: dict[int, tuple[Block, Tensor, str]] = {}
-        self._readers: dict[int, list[Entry]] = defaultdict(list)  # of each block of constants
+        self._sealed: dict[Block, tuple[Tensor, str]] = {}
+        self._readers: dict[Block | None, list[Entry]] = defaultdict(list)  # of each block of constants
 
     def start(self, images: Tensor) -> Value:
         self.memory.begin_call()
@@ -144,7 +141,7 @@ class _Recorder(Watcher):
         return image
 
     def finish(self) -> None:
-        for block, _, _ in list(self._sealed.values()):
+        for block in list(self._sealed):
             self._unseal(block)
 
     def leak(self, tensor: object, way: str) -> None:
@@ -152,10 +149,7 @@ class _Recorder(Watcher):
             self._refuse(block.doubt or f"it takes values out of PyTorch with {way}")
 
     def see(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if torch.is_inference_mode_enabled() and _is_composite(func):
-            with self:  # in other modes, autograd has taken such an operator apart already
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
-        name, given = func.overloadpacket.__name__, _by_name(func, args, kwargs)
+        name, given = func.overloadpacket.__name__, by_name(func, args, kwargs)
         read = [] if name in _SHAPE_ONLY else [leaf for leaf in leaves(given.values()) if _has_memory(leaf)]
         blocks = [self.memory.block(tensor, made=name == "lift_fresh") for tensor in read]
         for block, tensor in zip(blocks, read, strict=True):
@@ -183,7 +177,7 @@ class _Recorder(Watcher):
         source = self.memory.find(args[0]) if makes_view else None
         age = source.age(args[0]) if source else 0
         entry = Entry(name.removesuffix("_"), {}, [], layer)
-        for argument in func._schema.arguments:
+        for argument in schema_of(func).arguments:
             if not argument.is_out:
                 entry.given[argument.name] = each_leaf(
                     lambda leaf: self._stand_in(leaf, entry, written, lazily=bool(source)), given[argument.name]
@@ -219,7 +213,7 @@ class _Recorder(Watcher):
             return block.read(argument, lazily=lazily)
         if self.auditing or any(block is self.memory.find(target) for target in written):
             return argument.clone()
-        self._readers[id(block)].append(entry)
+        self._readers[block].append(entry)
         return argument
 
     def _run_on_constants(self, func: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
@@ -234,19 +228,19 @@ class _Recorder(Watcher):
 
     def _spare_constants(self, block: Block) -> None:
         """Give the entries that read this block copies, since it is about to be overwritten."""
-        for entry in self._readers.pop(id(block), ()):
+        for entry in self._readers.pop(block, ()):
             for name, argument in entry.given.items():
                 entry.given[name] = each_leaf(lambda x: x.clone() if self.memory.find(x) is block else x, argument)
 
     def _seal(self, block: Block, tensor: Tensor, layer: str) -> None:
-        if self.sealing and block.views and not block.doubt and id(block) not in self._sealed and tensor.numel():
+        if self.sealing and block.views and not block.doubt and block not in self._sealed and tensor.numel():
             with suppress(RuntimeError):  # an allocator may not allow it, and then only the known ways out are seen
                 seal(tensor)
-                self._sealed[id(block)] = block, tensor.detach(), layer
+                self._sealed[block] = tensor.detach(), layer
 
     def _unseal(self, block: Block) -> None:
-        if held := self._sealed.pop(id(block), None):
-            _, tensor, layer = held
+        if held := self._sealed.pop(block, None):
+            tensor, layer = held
             if not unseal(tensor):
                 self.refusal = self.refusal or unboundable(f"what follows {layer}", _EXPOSED)
 
@@ -256,11 +250,9 @@ class _Recorder(Watcher):
 
     def _running_layer(self) -> str:
         """The innermost of the network's modules on the call stack."""
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame.f_code is not record.__code__:
-            if frame.f_code.co_name == "_call_impl" and self._names.get(id(module := frame.f_locals["self"])):
-                return f"layer {self._names[id(module)]!r} ({type(module).__name__})"
-            frame = frame.f_back
+        for module in running_modules():
+            if name := self._names.get(id(module)):
+                return f"layer {name!r} ({type(module).__name__})"
         return self.whole
 
 
@@ -276,18 +268,14 @@ def _escape(func: Any, entry: Entry, outputs: list[Any]) -> str:
     return ""
 
 
-def _is_composite(func: Any) -> bool:
-    return func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE)
-
-
 def _has_memory(value: object) -> bool:
     return is_dense(value) and value.numel() > 0
 
 
 def _written(func: Any, given: dict[str, Any]) -> list[Tensor]:
-    if not func._schema.is_mutable or torch.Tag.inplace_view in func.tags:
+    if not schema_of(func).is_mutable or torch.Tag.inplace_view in func.tags:
         return []
-    names = [argument.name for argument in func._schema.arguments if argument.alias_info and argument.is_write]
+    names = [argument.name for argument in schema_of(func).arguments if argument.alias_info and argument.is_write]
     return [leaf for leaf in leaves([given[name] for name in names]) if is_dense(leaf)]
 
 
@@ -295,9 +283,3 @@ def _updated_statistics(name: str, given: dict[str, Any]) -> list[Tensor]:
     """Batch norm writes to them without saying so in its schema."""
     updates = "batch_norm" in name and given.get("training", name == "batch_norm_update_stats")
     return [given[key] for key in ("running_mean", "running_var") if updates and _has_memory(given.get(key))]
-
-
-def _by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    parameters = func._schema.arguments
-    defaults = {parameter.name: parameter.default_value for parameter in parameters}
-    return defaults | {parameter.name: value for parameter, value in zip(parameters, args, strict=False)} | kwargs

@@ -1,5 +1,1 @@
 """The auto_LiRPA engine. It is given the captured graph, and never traces the network's own code."""
-
-from robustlit.certify.lirpa.engine import LirpaEngine
-
-__all__ = ["LirpaEngine"]

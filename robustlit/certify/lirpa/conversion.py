@@ -24,8 +24,8 @@ from robustlit.certify.capture.graph import (
     with_constants,
 )
 from robustlit.certify.engine import transpose
-from robustlit.certify.lirpa.repairs import repair
-from robustlit.certify.lirpa_bridge import bounded_module, kind, library
+from robustlit.certify.lirpa_bridge import bounded_module, kind, library, repair
+from robustlit.torch_private import put_parameter
 
 
 def convert(graph: Graph, images: Tensor) -> Any:
@@ -40,7 +40,7 @@ def convert(graph: Graph, images: Tensor) -> Any:
         sparse_features_alpha=False,
     )
     bounded.eval()
-    bounded._parameters["precision"] = nn.Parameter(images.new_empty(0))  # it goes by its first parameter
+    put_parameter(bounded, "precision", nn.Parameter(images.new_empty(0)))  # it goes by its first parameter
     repair(bounded)
     return bounded
 
@@ -50,7 +50,7 @@ def link(bounded: Any, graph: Graph) -> None:
     for node in bounded.children():
         if kind(node) == "Params":
             place, name = node.ori_name.removeprefix("weights.").split("_")
-            node._parameters["param"] = constants(steps[int(place)].op)[name]
+            put_parameter(node, "param", constants(steps[int(place)].op)[name])
         elif kind(node) == "Fixed":
             node.op = steps[node.attr["place"]].op
 

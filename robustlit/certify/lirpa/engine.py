@@ -1,8 +1,7 @@
 """The auto_LiRPA engine behind the shared interface."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager, nullcontext
 from math import prod
 from typing import Any
 
@@ -15,9 +14,7 @@ from robustlit.certify.capture.refusals import MISMATCH
 from robustlit.certify.engine import BoundEngine, Bounds, Interval, Pairs, margin_spec
 from robustlit.certify.exactness import aligned, probe_images, same_logits
 from robustlit.certify.lirpa.conversion import convert, link
-from robustlit.certify.lirpa.repairs import measure_first_layers
-from robustlit.certify.lirpa_bridge import kind, perturbed, quietly
-from robustlit.certify.published import relaxed_range
+from robustlit.certify.lirpa_bridge import kind, measure_first_layers, perturbed, quietly, relu_lines
 from robustlit.modes import as_deployed
 from robustlit.settings.certify import BoundMethod
 from robustlit.threat import Threat
@@ -137,14 +134,10 @@ class _LirpaBounds(Bounds):
         if self.bounded.latest != id(self):
             raise RuntimeError("auto_LiRPA can bound only the batch that was propagated last")
         intervals = method in ("ibp", "crown_ibp")
-        with quietly(), ExitStack() as stack:
-            for relu in self.bounded.relus:
-                relu.relu_options = "same-slope" if method == "dual" else "adaptive"
-                if published and method in ("dual", "crown") and is_relu_network(self.graph):
-                    relu.interval_propagate = partial(relaxed_range, parallel=method == "dual")
-                    stack.callback(delattr, relu, "interval_propagate")
+        published = published and method in ("dual", "crown") and is_relu_network(self.graph)
+        tuning = _tuning_slopes(self.bounded, self.graph) if method == "alpha_crown" else nullcontext()
+        with quietly(), relu_lines(self.bounded, parallel=method == "dual", published=published), tuning:
             if method == "alpha_crown":
-                stack.enter_context(_tuning_slopes(self.bounded, self.graph))
                 spec = spec.clone().requires_grad_()  # its `backward` fails where no slope matters
             result = self.bounded.compute_bounds(
                 x=None if intervals and self._fresh else (self.inputs,),

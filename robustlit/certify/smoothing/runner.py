@@ -18,18 +18,19 @@ from robustlit.certify.capture.tape import keeps_tensors, outline, record
 from robustlit.certify.heap import keep_freed_memory
 from robustlit.errors import InputError
 from robustlit.randomness import (
-    DrawSizes,
     Randomness,
     differ,
+    draw_sizes,
     generators_near,
     global_states,
     randomness_of,
     replay,
-    states_of,
+    state_of,
 )
 from robustlit.seeding import generator_for
 from robustlit.settings.certify import Precision
-from robustlit.watching import eagerly, has_hooks, is_dense
+from robustlit.torch_private import has_hooks
+from robustlit.watching import eagerly, is_dense
 
 _CHANGES = "smoothing cannot certify a network that changes from call to call; does it keep state?"
 _MIXES = "smoothing cannot certify a network whose logits for an image depend on the rest of its batch"
@@ -41,7 +42,7 @@ def resolve_precision(precision: Precision, device: torch.device) -> str:
         return precision
     if device.type == "cuda":
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    return "bfloat16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "float32"
+    return "bfloat16" if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16") else "float32"
 
 
 class Runner:
@@ -87,7 +88,7 @@ class Runner:
 
     def generator_states(self, device: torch.device) -> list[bytes]:
         """Of the generators that it is not known to draw from for each image."""
-        return global_states(device, with_torch=not self.randomness) + states_of(self._generators)
+        return global_states(device, with_torch=not self.randomness) + list(map(state_of, self._generators))
 
     @cached_property
     def _generators(self) -> list[Any]:
@@ -96,9 +97,10 @@ class Runner:
         return generators_near(self.network) + [value for value in held if isinstance(value, torch.Generator)]
 
     def _watched(self, images: Tensor) -> tuple[Tensor, list[float]]:
-        with eagerly(), DrawSizes() as draws:
+        sizes: list[int] = []
+        with eagerly(), draw_sizes(sizes):
             logits = self._run(images)
-        return logits, [size / len(images) for size in draws.sizes]
+        return logits, [size / len(images) for size in sizes]
 
     def _run(self, images: Tensor) -> Tensor:
         half = self.dtype != torch.float32
