@@ -10,12 +10,13 @@ from torch.autograd.graph import disable_saved_tensors_hooks
 
 from robustlit.attacks.differentiation import NoGradient, gradient_of, nodes_behind
 from robustlit.attacks.first_layer import QuickFirstLayer
-from robustlit.attacks.replay import Forward, replayed, uncompiled
+from robustlit.attacks.replay import Forward, replayed
 from robustlit.attacks.softening import Softening
 from robustlit.attacks.stem import Stem
 from robustlit.errors import RobustlitError
 from robustlit.modes import seeded_globally
 from robustlit.seeding import generator_for
+from robustlit.watching import eagerly
 
 _RECOMPUTES = "the network recomputes its activations"
 
@@ -84,7 +85,7 @@ class Aids:
             return True
         if not self.differentiable:
             return False
-        with uncompiled(), seeded_globally(0, self._like.device), torch.enable_grad():
+        with eagerly(), seeded_globally(0, self._like.device), torch.enable_grad():
             try:
                 with disable_saved_tensors_hooks(_RECOMPUTES):
                     logits = self.network(self._images.clone().requires_grad_().clone())
@@ -96,11 +97,11 @@ class Aids:
 
     def _softened(self, images: Tensor, *, softening: Softening) -> Tensor:
         forward = self._in_view
-        with uncompiled(), softening:
+        with eagerly(), softening:
             return forward(images)
 
     def _quickened(self, images: Tensor, *, quick: QuickFirstLayer) -> Tensor:
-        with uncompiled(), quick:
+        with eagerly(), quick:
             return self.network(images)
 
     def _works(self, aid: str, forward: Forward) -> bool:

@@ -7,7 +7,7 @@ from torch import nn
 
 from robustlit.certify.capture import Capture, UnsupportedNetwork
 from robustlit.certify.engine import BoundEngine
-from robustlit.certify.lirpa import LirpaEngine
+from robustlit.certify.lirpa.engine import LirpaEngine
 from robustlit.certify.lirpa_bridge import INSTALL, installed
 from robustlit.certify.native import NativeEngine
 from robustlit.errors import InputError, nearest
@@ -49,4 +49,5 @@ def make_engine(
 
 
 def _has_dropout(network: nn.Module) -> bool:
-    return any(isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0 for module in network.modules())
+    kinds = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+    return any(isinstance(module, kinds) and module.p > 0 for module in network.modules())

@@ -14,6 +14,7 @@ from robustlit.data.matching import fit
 from robustlit.data.names import CIFAR10, FASHION_MNIST
 from robustlit.data.stores import Folder
 from robustlit.errors import InputError
+from robustlit.torch_private import samples_of
 
 _GTSRB_SHAPE = (3, 48, 48)  # as Lin et al. (2024) use it
 
@@ -50,7 +51,7 @@ def _open_split(name: str, folder: Path, split: str) -> ImageSet:
         raise InputError(f"{folder} is incomplete or damaged; remove it, and set download=true") from error
     classes = CLASSICS[name].classes or tuple(dataset.classes)
     if name == "gtsrb":
-        entries = [Entry(Path(file).relative_to(folder).as_posix(), str(label)) for file, label in dataset._samples]
+        entries = [Entry(Path(file).relative_to(folder).as_posix(), str(label)) for file, label in samples_of(dataset)]
         images = fit(file_set(Folder(folder), {split: entries}, classes, split), Preprocessing(_GTSRB_SHAPE))
     else:
         images = from_arrays(dataset.data, dataset.targets, classes=classes, name=name)

@@ -8,9 +8,11 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
 from robustlit.errors import InputError
-from robustlit.models.lifting import arguments_of, as_plain_layers
+from robustlit.models.lifting import as_plain_layers
 from robustlit.plugins.importing import blamed_on
 from robustlit.settings.model import Shape
+from robustlit.torch_private import is_operator, schema_of
+from robustlit.watching import by_name
 
 
 class ExportedNetwork(nn.Module):
@@ -78,11 +80,11 @@ def _portable(module: fx.GraphModule) -> fx.GraphModule:
     with graph.inserting_after(images):
         device = graph.call_function(getattr, (images, "device"))
     for node in list(graph.nodes):
-        if node.target is torch.ops.aten._assert_tensor_metadata.default:
+        if str(node.target) == "aten._assert_tensor_metadata.default":
             graph.erase_node(node)
-        elif isinstance(node.target, torch._ops.OpOverload):
+        elif is_operator(node.target):
             _refuse_training_mode(node)
-            for index, argument in enumerate(node.target._schema.arguments):
+            for index, argument in enumerate(schema_of(node.target).arguments):
                 if argument.name == "device" and index < len(node.args):
                     node.update_arg(index, device)
             if node.kwargs.get("device") is not None:
@@ -94,7 +96,7 @@ def _portable(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def _refuse_training_mode(node: fx.Node) -> None:
-    name, given = str(node.target), arguments_of(node)
+    name, given = str(node.target), by_name(node.target, node.args, node.kwargs)
     training = given.get("training") or given.get("train") or given.get("dropout_p")
     if training and given.get("p") != 0 and "instance_norm" not in name:
         raise InputError(f"the program was exported in training mode ({name}); call .eval() before exporting")

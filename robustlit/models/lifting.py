@@ -4,8 +4,10 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
+
+from robustlit.torch_private import is_operator, schema_of
+from robustlit.watching import by_name
 
 Arguments = dict[str, Any]
 
@@ -28,12 +30,12 @@ def as_plain_layers(module: fx.GraphModule) -> fx.GraphModule | None:
             values[node] = operator.attrgetter(node.target)(module)
         elif node.op == "output":
             graph.output(values[node.args[0]])
-        elif not isinstance(node.target, torch._ops.OpOverload):
+        elif not is_operator(node.target):
             return None
-        elif (name := node.target._opname) == "sym_size":
+        elif (name := node.target.overloadpacket.__name__) == "sym_size":
             values[node] = None  # fit only for a reshape, which goes by the traced shapes
         else:
-            given: Any = fx.node.map_arg(arguments_of(node), values.__getitem__)
+            given: Any = fx.node.map_arg(by_name(node.target, node.args, node.kwargs), values.__getitem__)
             source, *rest = given.values()
             if name not in _RESHAPES and any(values[operand] is None for operand in node.all_input_nodes):
                 return None
@@ -56,16 +58,6 @@ def as_plain_layers(module: fx.GraphModule) -> fx.GraphModule | None:
     return fx.GraphModule(parts, graph).float().eval()
 
 
-def arguments_of(node: fx.Node) -> Arguments:
-    """An operator's arguments by name, in order, with its defaults filled in."""
-    return {
-        argument.name: node.args[index]
-        if index < len(node.args)
-        else node.kwargs.get(argument.name, argument.default_value)
-        for index, argument in enumerate(node.target._schema.arguments)  # type: ignore[union-attr]
-    }
-
-
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 _RESHAPES = {"flatten", "view", "reshape"}
 # A program whose dropout is active has been refused before.
@@ -77,8 +69,8 @@ def _is_sole_reader(node: fx.Node) -> bool:
     source: Any = node.args[0]
     while len(source.users) == 1 and source.op == "call_function":
         if (
-            source.target._opname.removesuffix("_") not in _IDENTITIES
-            and not source.target._schema.returns[0].alias_info
+            source.target.overloadpacket.__name__.removesuffix("_") not in _IDENTITIES
+            and not schema_of(source.target).returns[0].alias_info
         ):
             return True
         source = source.args[0]
