@@ -8,7 +8,7 @@ from rich import get_console
 from rich.console import Console
 from rich.progress import DownloadColumn, MofNCompleteColumn, Progress, ProgressColumn, TextColumn
 
-_DELAY_SECONDS = 1
+_DELAY_SECONDS, _REDRAW_SECONDS = 1, 0.1
 
 
 class Bar:
@@ -27,6 +27,8 @@ class Bar:
         self.progress.advance(self.task, count)
         if time.monotonic() >= self.due:
             self.progress.start()
+            self.progress.refresh()
+            self.due = time.monotonic() + _REDRAW_SECONDS
 
 
 def progress_bar(description: str, *, total: int | None, unit: str = "image", show: bool = True) -> Bar:
@@ -36,5 +38,7 @@ def progress_bar(description: str, *, total: int | None, unit: str = "image", sh
     counts: list[str | ProgressColumn] = [DownloadColumn()] if unit == "B" else [MofNCompleteColumn(), f"{unit}s"]
     columns = TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:], *counts
     hidden = not (show and console.file.isatty())
-    progress = Progress(*columns, console=console, transient=True, redirect_stdout=shared, disable=hidden)
+    progress = Progress(
+        *columns, console=console, transient=True, redirect_stdout=shared, disable=hidden, auto_refresh=False
+    )
     return Bar(progress, description, total)
