@@ -150,3 +150,24 @@ def test_compiling_changes_no_gradient_and_may_fail(pictures, monkeypatch, caplo
         seen.append([margins, *torch.autograd.grad(margins.sum(), list(network.parameters()))])
     torch.testing.assert_close(*seen)
     assert engine.name == "native" and caplog.text.count("bounds.compile is ignored") == (backend is broken_compiler)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("threat", [Threat(eps=0.02), Threat(norm="l2", eps=0.2)], ids=repr)
+def test_crown_ibp_has_its_true_gradient_through_max_pooling(pictures, engine, threat, request):
+    """The bound jumps where a neuron changes its lines, so only a tiny step in float64 gives the slope."""
+    request.addfinalizer(partial(torch.set_default_dtype, torch.float32))
+    torch.set_default_dtype(torch.float64)  # auto_LiRPA's max pooling goes by it
+    layers = [nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.ReLU(), nn.Conv2d(3, 3, 3), nn.ReLU(), nn.MaxPool2d(2)]
+    network = nn.Sequential(*layers, nn.Flatten(), nn.Linear(12, 4))
+    bounder, weights = make_engine(network, SHAPE, engine=engine, training=True), list(network.parameters())
+    start = nn.utils.parameters_to_vector(weights).detach()
+    direction = torch.randn_like(start)
+
+    def loss(step):
+        nn.utils.vector_to_parameters(start + step * direction, weights)
+        bounds = bounder.propagate(pictures.double(), threat)
+        return bounds.fused_loss(LABELS).sum() - bounds.margins(LABELS, method="crown_ibp").sum()
+
+    slope = torch.cat([part.flatten() for part in torch.autograd.grad(loss(0), weights)]) @ direction
+    assert slope.item() == pytest.approx((loss(1e-8) - loss(-1e-8)).item() / 2e-8, rel=1e-4)
