@@ -140,6 +140,7 @@ def perturbed(centres: Tensor, threat: Threat) -> Any:
 def repair(bounded: Any) -> None:
     bounded.restore_sparse_bounds = MethodType(_keep_stable, bounded)
     for node in bounded.children():
+        node.get_bias = partial(_keeping_nan, node.get_bias)
         if kind(node) == "Params":
             node.forward = MethodType(lambda self: self.param, node)  # its own sets requires_grad on the parameter
         elif kind(node) in CURVES:
@@ -149,6 +150,8 @@ def repair(bounded: Any) -> None:
                 node.init_linear_relaxation = partial(_one_line_a_row, node.init_linear_relaxation)
         elif kind(node) == "Conv" and len(node.output_shape) == 4:
             node.bound_backward = partial(_through_convolution, node)
+        elif kind(node) == "MaxPool":
+            node.bound_backward = partial(_through_pooling, node)
         elif kind(node) == "Mul":
             node.interval_propagate = partial(_widened, node)
         elif hasattr(node, "_relu_mask_alpha"):
@@ -192,6 +195,13 @@ def _on_ellipsoid(node: Any, *inputs: Any, C: Tensor | None = None) -> Any:
     return centre - radius, centre + radius
 
 
+def _keeping_nan(get_bias: Any, rows: Any, intercepts: Tensor) -> Any:
+    """After an overflow in one image, auto_LiRPA leaves out the intercepts of the whole batch."""
+    total = get_bias(rows, intercepts)
+    dropped = isinstance(rows, Tensor) and not isinstance(total, Tensor)
+    return (rows * intercepts).reshape(*rows.shape[:2], -1).sum(dim=2) if dropped else total
+
+
 def _keep_stable(bounded: Any, node: Any, which: Any, count: int, *known: Any, **new: Any) -> None:
     """auto_LiRPA bounds a neuron backward in all images if its sign is open in one, which may open it in others."""
     *flag, lower, upper = known if len(known) == 2 else known[0]  # releases 0.3 and 0.7
@@ -219,6 +229,13 @@ def _through_convolution(node: Any, lower: Any, upper: Any, image: Any, *constan
 
     (below, low), (above, high) = carry(lower), carry(upper)
     return [(below, above), *[(None, None)] * len(constants)], low, high
+
+
+def _through_pooling(node: Any, lower: Any, upper: Any, source: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """Its lines come from comparisons, which make a constant 0 of an interval that is not a number."""
+    rows, low, high = type(node).bound_backward(node, lower, upper, source, *args, **kwargs)
+    spoiled = 0 * (source.upper - source.lower).detach().flatten(1).amax(dim=1)
+    return rows, low if lower is None else low + spoiled, high if upper is None else high + spoiled
 
 
 def _one_line_a_row(initialise: Any, source: Any, dim_opt: Any = None) -> None:

@@ -124,3 +124,30 @@ def test_a_wave_keeps_its_height_on_a_vast_interval(name, width):
     for method in CASCADE:
         lower = engine.margin_bounds(images, torch.arange(2), Threat(eps=0.5, clip=False), method=method)
         assert (lower.amin(dim=1) <= -1).all(), method
+
+
+@pytest.mark.parametrize("name", ["abs", "leaky", "square", "product", "silu", "halved"])
+@torch.no_grad()
+def test_an_overflow_in_one_image_leaves_the_bounds_of_the_others(name):
+    """Only the second image's ball reaches exp(100)."""
+    network = Around(lambda z: TRUSTED[name](torch.cat([z[:, :1].exp(), z[:, 1:]], dim=1))).eval()
+    network.first.load_state_dict({"weight": torch.tensor([[400.0, 0], [0, 20]]), "bias": torch.tensor([-400.0, -10])})
+    network.last.load_state_dict({"weight": torch.tensor([[0.0, 0], [1, 1]]), "bias": torch.tensor([1.0, 0])})
+    images, threat = torch.tensor([[0.1, 0.5], [1, 0.5]]).view(2, 1, 1, 2), Threat(eps=0.25, clip=False)
+    engine, reference = make_engine(network, (1, 1, 2)), torch.zeros(2, dtype=torch.long)
+    alone, together = (engine.margin_bounds(images[:n], reference[:n], threat, method="crown_ibp") for n in (1, 2))
+    torch.testing.assert_close(together[:1], alone)
+    assert network(images + 0.25).argmax(dim=1)[0] == 1 and not (together[:, 1] > 0).any()
+
+
+@pytest.mark.parametrize("method", CASCADE[:3])
+def test_max_pooling_hides_no_overflow(method):
+    """One channel overflows float32 beside a black image, and the other changes the class."""
+    layers = [nn.Conv2d(inputs, outputs, 1, bias=False) for inputs, outputs in ((1, 2), (2, 2), (2, 1))]
+    network = nn.Sequential(*layers, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(1, 2)).eval()
+    for layer, weight in zip(layers, ([[1e30], [20]], [[1e30, 0], [0, 1]], [[0.0, 1]]), strict=True):
+        layer.weight.data = torch.tensor(weight)[:, :, None, None]
+    network[-1].load_state_dict({"weight": torch.tensor([[0.0], [1]]), "bias": torch.tensor([1.0, 0])})
+    images, verifier = torch.zeros(1, 1, 2, 2), Verifier(network, (1, 2, 2), method=method, engine="auto_lirpa")
+    assert not verifier.certify(images, Threat(eps=0.25)).certified.any()
+    assert network.double()(torch.cat([images, images + 0.1]).double()).argmax(dim=1).tolist() == [0, 1]
