@@ -14,7 +14,7 @@ from benchmarks.harness import argument_parser, print_table, race, timed
 from robustlit.certify.certificate import ABSTAIN
 from robustlit.certify.smoothing import SmoothedClassifier
 from robustlit.certify.smoothing.fixed import FixedTest
-from robustlit.certify.smoothing.runner import resolve_precision
+from robustlit.certify.smoothing.runner import Runner, resolve_precision
 from robustlit.certify.smoothing.sequential import SequentialTest
 from robustlit.certify.smoothing.tally import Array, Decision
 from robustlit.certify.smoothing.voting import Ballot
@@ -49,8 +49,7 @@ def train(data: DataSettings, sigma: float, *, epochs: int) -> tuple[nn.Module, 
 @torch.no_grad()
 def vote_shares(network: nn.Module, batch: Batch, sigma: float) -> Array:
     noise = Draws.of(batch.indices, "shares", device=batch.images.device)
-    classes = network(batch.images[:1]).shape[1]
-    ballot = Ballot(network, batch.images, noise, classes=classes, sigma=sigma, batch_size=256)
+    ballot = Ballot(Runner(network, batch.images, "float32"), batch.images, noise, sigma=sigma, batch_size=256)
     return ballot(np.arange(len(batch.images)), MEASURING_DRAWS) / MEASURING_DRAWS
 
 
