@@ -21,15 +21,12 @@ def device_of(network: nn.Module) -> torch.device:
 def in_eval_mode(network: nn.Module) -> Iterator[None]:
     """Eval mode, outside inference mode, with gradients off until asked for. Each layer gets its own mode back."""
     modes = [(module, module.training) for module in network.modules()]
-    switches = any(training for _, training in modes)
-    try:
-        if switches:
+    with ExitStack() as stack:
+        if any(training for _, training in modes):
+            stack.callback(_switch, network, modes)
             _switch(network, [(module, False) for module, _ in modes])
         with torch.inference_mode(False), torch.no_grad():
             yield
-    finally:
-        if switches:
-            _switch(network, modes)
 
 
 @contextmanager
@@ -56,6 +53,16 @@ def _without_tf32() -> Iterator[None]:
             torch.set_float32_matmul_precision("highest")
         for kernel in kernels:
             kernel.fp32_precision = "ieee"
+        yield
+
+
+@contextmanager
+def frozen(network: nn.Module) -> Iterator[None]:
+    """For other people's attacks, whose ``backward()`` would add to the parameters' gradients."""
+    with ExitStack() as restore:
+        for parameter in network.parameters():
+            restore.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_(False)
         yield
 
 

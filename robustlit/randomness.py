@@ -58,14 +58,32 @@ def randomness_of(network: nn.Module, images: Tensor) -> Randomness | None:
 
 
 def generators_near(network: nn.Module) -> list[Any]:
-    """Those of Python and NumPy that it might draw from."""
-    return [np.random.mtrand.get_bit_generator(), *(_living_generators() if _has_own_code(network) else ())]
+    """Those of Python and NumPy that it might draw from. NumPy's draws are compiled code, and show only in states."""
+    found, plain = [np.random.mtrand.get_bit_generator()], ("torch.nn.modules.", "robustlit.")
+    if all(type(layer).__module__.startswith(plain) and not has_hooks(layer) for layer in network.modules()):
+        return found  # these hold none, and finding every generator takes longer than running a small network
+    kinds: list[Any] = [random.Random, np.random.BitGenerator]
+    for kind in kinds:
+        kinds += [child for child in kind.__subclasses__() if child is not random.SystemRandom]
+    everything = gc.get_objects()
+    return [*found, *compress(everything, map(set(kinds).__contains__, map(type, everything)))]
 
 
 def replay(network: nn.Module, images: Tensor, generators: list[Any]) -> tuple[Any, _DrawLog]:
     """The outputs and draws of a call. Each replay draws the same, unless from the system."""
     with eagerly(), seeded_globally(0, images.device), ExitStack() as restore:
         return _watch(network, images.clone(), generators, restore)
+
+
+def state_of(generator: Any) -> bytes:
+    """Of a generator of torch, Python or NumPy."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    with suppress(NotImplementedError):  # it has none
+        return pickle.dumps(
+            random.Random.getstate(generator) if isinstance(generator, random.Random) else generator.state
+        )
+    return b""
 
 
 def global_states(device: torch.device, *, with_torch: bool = True) -> list[bytes]:
@@ -93,34 +111,6 @@ def _watch(network: nn.Module, images: Tensor, generators: list[Any], restore: E
             draws.add(("Python" if isinstance(generator, random.Random) else "NumPy", after))
             restore.callback(_set_state, generator, state)
     return outputs, draws
-
-
-def _living_generators() -> list[Any]:
-    """Python's and NumPy's, whoever holds them. NumPy's draws are compiled code, and show only in their states."""
-    kinds: list[Any] = [random.Random, np.random.BitGenerator]
-    for kind in kinds:
-        kinds += [child for child in kind.__subclasses__() if child is not random.SystemRandom]
-    everything = gc.get_objects()
-    return list(compress(everything, map(set(kinds).__contains__, map(type, everything))))
-
-
-def _has_own_code(network: nn.Module) -> bool:
-    """Finding every generator takes longer than running a small network, and the standard layers hold none."""
-    return any(
-        has_hooks(layer) or not type(layer).__module__.startswith(("torch.nn.modules.", "robustlit."))
-        for layer in network.modules()
-    )
-
-
-def state_of(generator: Any) -> bytes:
-    """Of a generator of torch, Python or NumPy."""
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    with suppress(NotImplementedError):  # it has none
-        return pickle.dumps(
-            random.Random.getstate(generator) if isinstance(generator, random.Random) else generator.state
-        )
-    return b""
 
 
 def _set_state(generator: Any, state: bytes) -> None:

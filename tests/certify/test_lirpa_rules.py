@@ -129,8 +129,8 @@ def test_a_wave_keeps_its_height_on_a_vast_interval(name, width):
 @pytest.mark.parametrize("name", ["abs", "leaky", "square", "product", "silu", "halved"])
 @torch.no_grad()
 def test_an_overflow_in_one_image_leaves_the_bounds_of_the_others(name):
-    """Only the second image's ball reaches exp(100)."""
-    network = Around(lambda z: TRUSTED[name](torch.cat([z[:, :1].exp(), z[:, 1:]], dim=1))).eval()
+    """Only the second image's ball reaches 1e39."""
+    network = Around(lambda z: TRUSTED[name](torch.cat([1e37 * z[:, :1].relu(), z[:, 1:]], dim=1))).eval()
     network.first.load_state_dict({"weight": torch.tensor([[400.0, 0], [0, 20]]), "bias": torch.tensor([-400.0, -10])})
     network.last.load_state_dict({"weight": torch.tensor([[0.0, 0], [1, 1]]), "bias": torch.tensor([1.0, 0])})
     images, threat = torch.tensor([[0.1, 0.5], [1, 0.5]]).view(2, 1, 1, 2), Threat(eps=0.25, clip=False)

@@ -70,25 +70,21 @@ class _Replay(nn.Module):
 
     def __init__(self, graph: Graph, dtype: torch.dtype) -> None:
         super().__init__()
-        self.places = {number: place for place, number in enumerate(graph)}
-        self.weights = nn.ParameterDict()
-        graph = _with_biases(graph)
+        self.weights, places = nn.ParameterDict(), {number: place for place, number in enumerate(graph)}
 
         def keep(number: int, name: str, tensor: Tensor) -> Tensor:
-            if not isinstance(graph[number].op, Scale):
-                self.weights[f"{self.places[number]}_{name}"] = tensor.detach().to(dtype).clone()
-            return tensor.detach()[:1].clone()
+            if isinstance(graph[number].op, Scale):  # it is given to its node by `link`
+                return torch.empty(0)
+            return self.weights.setdefault(f"{places[number]}_{name}", tensor.detach().to(dtype).clone())
 
-        self.graph = with_constants(graph, keep)
+        steps = with_constants(_with_biases(graph), keep).items()
+        self.graph: Any = {
+            number: step._replace(op=partial(_exportable, step, places[number]))  # type: ignore[arg-type]
+            for number, step in steps
+        }
 
     def forward(self, images: Tensor) -> Tensor:
-        graph = with_constants(
-            self.graph, lambda number, name, old: self.weights.get(f"{self.places[number]}_{name}", old)
-        )
-        ops: dict[int, Any] = {
-            number: partial(_exportable, step, self.places[number]) for number, step in graph.items()
-        }
-        return run({number: step._replace(op=ops[number]) for number, step in graph.items()}, images)
+        return run(self.graph, images)
 
 
 def _exportable(step: Step, place: int, *inputs: Tensor) -> Tensor:

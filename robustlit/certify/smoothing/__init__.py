@@ -2,6 +2,5 @@
 
 from robustlit.certify.smoothing.classifier import SmoothedClassifier
 from robustlit.certify.smoothing.cohen_log import write_cohen_log
-from robustlit.certify.smoothing.reach import check_radii
 
-__all__ = ["SmoothedClassifier", "check_radii", "write_cohen_log"]
+__all__ = ["SmoothedClassifier", "write_cohen_log"]

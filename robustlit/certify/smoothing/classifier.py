@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from robustlit.certify.certificate import ABSTAIN, Certificate
-from robustlit.certify.smoothing.reach import check_radii, make_test, sigma_in_norm
+from robustlit.certify.smoothing.fixed import FixedTest
+from robustlit.certify.smoothing.reach import check_radii, sigma_in_norm
 from robustlit.certify.smoothing.runner import Runner, resolve_precision
+from robustlit.certify.smoothing.sequential import SequentialTest
 from robustlit.certify.smoothing.voting import Ballot, default_batch_size
 from robustlit.errors import InputError
 from robustlit.models.checks import weights_digest
@@ -48,6 +50,7 @@ class SmoothedClassifier(nn.Module):
             raise InputError(f"smoothing: batch_size cannot be {batch_size}")
         self.network, self.batch_size = network, batch_size
         self.sigma, self.n, self.alpha = self.settings.sigma, self.settings.n, self.settings.alpha
+        self.test = (SequentialTest if self.settings.stop_early else FixedTest)(self.n, self.alpha)
         self.draws = 0
         self._device = torch.device("cpu")
         self._runners: dict[tuple[object, ...], Runner] = {}
@@ -67,18 +70,13 @@ class SmoothedClassifier(nn.Module):
         if not len(images):
             return torch.zeros(0, dtype=torch.long, device=images.device)
         with self._ballot(images, indices, seed, "predict") as ballot:
-            test = make_test(self.n, self.alpha, stop_early=self.settings.stop_early)
-            prediction = test.predict(ballot, len(images))
-        return torch.as_tensor(prediction, device=images.device)
+            return torch.as_tensor(self.test.predict(ballot, len(images)), device=images.device)
 
     def check(
         self, threat: Threat, shape: Sequence[int], *, radii: Sequence[float] = (), targets: bool = False
     ) -> None:
         """Refuse a radius that ``n`` draws cannot prove, naming the ``n`` that it needs. It runs nothing."""
-        early = self.settings.stop_early
-        check_radii(
-            threat, shape, radii=radii, targets=targets, sigma=self.sigma, n=self.n, alpha=self.alpha, stop_early=early
-        )
+        check_radii(self.test, self.sigma, threat, shape, radii=radii, targets=targets)
 
     def certify(
         self,
@@ -97,16 +95,13 @@ class SmoothedClassifier(nn.Module):
         """
         self.check(threat, images.shape[1:], radii=radii, targets=targets is not None and bool(targets.any()))
         unit = sigma_in_norm(self.sigma, threat, images.shape[1:])
-        asked = np.array([threat.eps, *radii])
+        asked = np.array([threat.eps, *radii]) / unit
         with self._ballot(images, indices, seed, "certify") as ballot:
             shape = (len(images), ballot.classes)
             if targets is not None and targets.shape != shape:
                 raise InputError(f"expected targets of shape {shape}, not {tuple(targets.shape)}")
             wanted = np.zeros(shape, dtype=bool) if targets is None else targets.bool().cpu().numpy()
-            test = make_test(self.n, self.alpha, stop_early=self.settings.stop_early)
-            prediction, sigmas, ruled_out, votes = test.certify(
-                ballot, wanted, eps=threat.eps / unit, radii=asked / unit
-            )
+            prediction, sigmas, ruled_out, votes = self.test.certify(ballot, wanted, eps=asked[0], radii=asked)
 
         radius = sigmas * unit
         certified = (prediction != ABSTAIN) & (radius >= threat.eps)

@@ -22,15 +22,7 @@ def default_batch_size(images: Tensor) -> int:
 class Ballot:
     """Draws votes for a batch of images. Each image has its own stream of noise, which is never clipped or reused."""
 
-    def __init__(
-        self,
-        network: Runner,
-        images: Tensor,
-        noise: Draws,
-        *,
-        sigma: float,
-        batch_size: int,
-    ) -> None:
+    def __init__(self, network: Runner, images: Tensor, noise: Draws, *, sigma: float, batch_size: int) -> None:
         self.network, self.images, self.noise, self.sigma = network, images, noise, sigma
         self.batch = images.new_zeros(batch_size, *images.shape[1:])
         self.classes, self.draws = network.classes, 0
@@ -57,12 +49,17 @@ class Ballot:
         return votes
 
     def _packed(self, rows: Array, count: int) -> Iterator[tuple[Tensor, Tensor]]:
-        done = 0
-        for filled in self._fill_batches(rows, count):
-            # Even a part-filled batch runs whole: kernels, and so their rounding, change with the batch's size.
-            logits = self.network(self.batch)[:filled]
-            yield logits, torch.arange(done, done + filled, device=logits.device) // count
-            done += filled
+        size, total, done = len(self.batch), len(rows) * count, 0
+        for noisy in self._noisy_copies(rows, count):
+            while len(noisy):
+                start = done % size
+                part, noisy = noisy[: size - start], noisy[size - start :]
+                filled, done = start + len(part), done + len(part)
+                self.batch[start:filled] = part
+                if filled == size or done == total:
+                    # Even a part-filled batch runs whole: kernels, and so their rounding, change with its size.
+                    owners = torch.arange(done - filled, done, device=self.batch.device) // count
+                    yield self.network(self.batch)[:filled], owners
 
     def _apart(self, rows: Array, count: int) -> Iterator[tuple[Tensor, Tensor]]:
         """No call holds two copies of one image, so what the network draws for a call is new at each of its votes."""
@@ -71,24 +68,9 @@ class Ballot:
             images, noise = self.images[chosen], self.noise[chosen]
             piece = min(max(1, _NOISE_VALUES_AT_ONCE // images.numel()), len(self.batch))
             for start in range(0, count, piece):
-                noisy = images[:, None] + self.sigma * noise.normal(min(piece, count - start), *images.shape[1:]).to(
-                    images
-                )
-                calls = noisy.transpose(0, 1).contiguous()
+                drawn = noise.normal(min(piece, count - start), *images.shape[1:]).to(images)
+                calls = (images[:, None] + self.sigma * drawn).transpose(0, 1).contiguous()
                 yield torch.cat([self.network(batch) for batch in calls]), owners.repeat(len(calls))
-
-    def _fill_batches(self, rows: Array, count: int) -> Iterator[int]:
-        filled = 0
-        for noisy in self._noisy_copies(rows, count):
-            while len(noisy):
-                taken = min(len(noisy), len(self.batch) - filled)
-                self.batch[filled : filled + taken] = noisy[:taken]
-                noisy, filled = noisy[taken:], filled + taken
-                if filled == len(self.batch):
-                    yield filled
-                    filled = 0
-        if filled:
-            yield filled
 
     def _noisy_copies(self, rows: Array, count: int) -> Iterator[Tensor]:
         # The numbers that a generator gives depend on how they are asked for, so pieces ignore the batch size.
