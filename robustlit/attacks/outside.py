@@ -7,12 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from robustlit.attacks.borrowing import frozen
 from robustlit.attacks.differentiation import despite_determinism
 from robustlit.attacks.ledger import Ledger
 from robustlit.attacks.suites import one_by_one, run_pgd, run_strong, unreachable, untargeted
 from robustlit.errors import InputError
-from robustlit.modes import seeded_globally
+from robustlit.modes import frozen, seeded_globally
 from robustlit.seeding import derive_seed
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Ball, Threat

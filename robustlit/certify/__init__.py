@@ -4,7 +4,7 @@ from robustlit.certify.capture import UnsupportedNetwork
 from robustlit.certify.certificate import ABSTAIN, Certificate
 from robustlit.certify.engine import BoundEngine, Bounds, Interval
 from robustlit.certify.selection import make_engine
-from robustlit.certify.smoothing import SmoothedClassifier, check_radii, write_cohen_log
+from robustlit.certify.smoothing import SmoothedClassifier, write_cohen_log
 from robustlit.certify.stages import CASCADE
 from robustlit.certify.verifier import Verifier
 from robustlit.modes import as_deployed
@@ -20,7 +20,6 @@ __all__ = [
     "UnsupportedNetwork",
     "Verifier",
     "as_deployed",
-    "check_radii",
     "make_engine",
     "write_cohen_log",
 ]

@@ -15,32 +15,25 @@ from robustlit.threat import Threat
 _FURTHEST_SIGMAS = 7
 
 
-def make_test(n: int, alpha: float, *, stop_early: bool) -> FixedTest | SequentialTest:
-    return SequentialTest(n, alpha) if stop_early else FixedTest(n, alpha)
-
-
 def sigma_in_norm(sigma: float, threat: Threat, shape: Sequence[int]) -> float:
     """The largest size at which the threat stays inside an L2 ball of radius sigma."""
     return sigma / threat.l2_per_eps(shape)
 
 
 def check_radii(
+    test: FixedTest | SequentialTest,
+    sigma: float,
     threat: Threat,
     shape: Sequence[int],
     *,
-    sigma: float,
-    n: int,
-    alpha: float,
-    stop_early: bool = True,
-    radii: Sequence[float] = (),
-    targets: bool = False,
+    radii: Sequence[float],
+    targets: bool,
 ) -> None:
     """Refuse a radius that ``n`` unanimous votes could not prove, which would read as 0% whatever the model.
 
     ``shape`` is one image's, and ``targets`` says whether classes are to be ruled out too.
     """
-    test = make_test(n, alpha, stop_early=stop_early)
-    level, unit = test.radius_level(targets=targets), sigma_in_norm(sigma, threat, shape)
+    n, level, unit = test.n, test.radius_level(targets=targets), sigma_in_norm(sigma, threat, shape)
     sigmas = (radius := max([threat.eps, *radii])) / unit
     asked = str(threat.at(radius))
     if unit != sigma:
