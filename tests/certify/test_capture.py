@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -147,7 +148,13 @@ def without_cudnn(_, h):
         return h.relu()
 
 
+MATRIX = torch.tensor([[0.5, -1.0], [2.0, 0.3]])
 FOLLOWED = {
+    "index": lambda _, h: h[:, [3, 0, 0]].relu(),
+    "addcmul": lambda _, h: torch.addcmul(h, h.relu(), MATRIX, value=-2),
+    "matrix on each side": lambda _, h: (MATRIX.expand(len(h), 2, 2).bmm(h[:, 0]).relu()).bmm(
+        MATRIX.expand(len(h), 2, 2)
+    ),
     "data": lambda _, h: [h.data.relu_()],
     "new data": lambda _, h: setattr(h, "data", h.data.relu()),
     "halves": lambda _, h: torch.cat([h[:, :2].data.relu_(), h[:, 2:]], dim=1),
@@ -180,6 +187,14 @@ def assert_bounds_are_of(network, engine):
 def test_what_can_be_followed_is_bounded_as_it_runs(name, engine):
     network = around(FOLLOWED[name])
     assert_bounds_are_of(network, make_engine(network, SHAPE, engine=engine))
+
+
+@needs_lirpa
+@pytest.mark.parametrize("layer", [partial(nn.GLU, 1), partial(nn.ConvTranspose2d, 4, 2, 2, stride=2)])
+@torch.no_grad()
+def test_gates_and_transposed_convolutions_are_bounded_by_auto_lirpa(layer):
+    network = around(layer())
+    assert_bounds_are_of(network, make_engine(network, SHAPE))
 
 
 @needs_lirpa
