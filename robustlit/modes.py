@@ -57,12 +57,17 @@ def _without_tf32() -> Iterator[None]:
 
 
 @contextmanager
-def frozen(network: nn.Module) -> Iterator[None]:
-    """For other people's attacks, whose ``backward()`` would add to the parameters' gradients."""
-    with ExitStack() as restore:
+def lent(network: nn.Module, seed: int, device: torch.device) -> Iterator[None]:
+    """To other people's attacks, which call ``backward()``, draw from the global generators and switch modes."""
+    with ExitStack() as restore, seeded_globally(seed, device):
+        restore.callback(_switch, network, [(module, module.training) for module in network.modules()])
         for parameter in network.parameters():
             restore.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_(False)
+        for layer in network.modules():
+            if getattr(layer, "track_running_stats", False):
+                for statistic in layer.buffers(recurse=False):
+                    restore.callback(statistic.data.copy_, statistic.clone())
         yield
 
 

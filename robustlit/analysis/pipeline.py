@@ -4,11 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from robustlit.analysis.record import Goal, Record
-from robustlit.models.classifier import ABSTAIN
 from robustlit.threat import Threat
 
 AUDIT_EVERY = 32
@@ -48,12 +46,12 @@ class Pipeline:
         return bool(self.stages) and self.stages[0].predicts
 
     def run(self, record: Record) -> None:
-        provers = [stage for stage in self.stages if stage.proves and not stage.predicts]
+        provers = {place: stage for place, stage in enumerate(self.stages) if stage.proves and not stage.predicts}
         with record.exits:
-            for stage in self.stages:
+            for place, stage in enumerate(self.stages):
                 stage.run(self.proving(record) if stage.proves else self.attacking(record))
-                if provers and stage is provers[-1]:
-                    self._decide_radii(self.proving(record), provers)
+                if place == max(provers, default=None):
+                    self._decide_radii(self.proving(record), list(provers.values()))
             if self.certified:
                 self._audit(self.proving(record))
 
@@ -61,21 +59,20 @@ class Pipeline:
         """Every target is worth ruling out, whatever becomes of the others."""
         assert self.certified
         targets = Goal(record.union([goal.classes for goal in record.goals]), every_pair=True)
-        return record.asking(self.certified, [_change(record, torch.ones_like(record.prediction).bool()), targets])
+        return record.asking(self.certified, [record.change(), targets])
 
     def attacking(self, record: Record) -> Record:
         """A wrong prediction is attacked only where that tells a broken image from an open one."""
         assert self.attacked
-        splits = bool(self.certified and self.attacked.eps <= self.certified.eps)
-        contested = (record.prediction == record.batch.labels) | splits
-        return record.asking(self.attacked, [_change(record, contested), *record.goals])
+        contested = (record.prediction == record.batch.labels) | (self.attacked == self.certified)
+        return record.asking(self.attacked, [record.change(contested), *record.goals])
 
     def _decide_radii(self, record: Record, provers: Sequence[Stage]) -> None:
         def bisect(rows: Tensor, radii: list[float]) -> None:
             """A proof covers all smaller radii, and after a failure no larger one is tried."""
             if radii and rows.any():
                 middle = len(radii) // 2
-                asked = record.asking(record.threat.at(radii[middle]), [_change(record, rows)])
+                asked = record.asking(record.threat.at(radii[middle]), [record.change(rows)])
                 for stage in provers:
                     stage.run(asked)
                 bisect(rows & asked.proved, radii[middle + 1 :])
@@ -89,8 +86,4 @@ class Pipeline:
         chosen = record.proved & (record.batch.indices % AUDIT_EVERY == 0)
         for stage in self.stages:
             if not stage.proves and chosen.any():
-                stage.run(record.doubting(_change(record, chosen)))
-
-
-def _change(record: Record, rows: Tensor) -> Goal:
-    return Goal(record.all_but(record.prediction) & (rows & (record.prediction != ABSTAIN))[:, None])
+                stage.run(record.doubting(record.change(chosen)))

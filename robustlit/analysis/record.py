@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from copy import copy
+from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from robustlit.analysis.examples import ExampleStore
 from robustlit.data.imageset import Batch
-from robustlit.errors import InputError
 from robustlit.models.classifier import ABSTAIN, Classifier
 from robustlit.threat import Threat
 
@@ -25,6 +25,8 @@ class Goal(NamedTuple):
     """(N, K) bool: what the attacker wins by having each image classified as."""
     every_pair: bool = False
     """Each pair is a question of its own, as teams and risk matrices need. Otherwise one win settles an image."""
+    away_from: Tensor | None = None
+    """(N,) the classes to leave, where those are not the labels."""
 
 
 class Example(NamedTuple):
@@ -61,7 +63,7 @@ class Record:
         """At each size that was asked, the stage that completed each image's certificate."""
         self.examples: list[Example] = []
         self.points = ExampleStore(self.batch.images)
-        self.tallies: dict[tuple[str, str], Tensor] = defaultdict(lambda: torch.zeros_like(self.prediction))
+        self.tallies = self._no_tallies()
         """(N,) counts, by what is counted and for which attack."""
         self.exits = ExitStack()
         """For what stages hold until the pipeline ends."""
@@ -74,9 +76,9 @@ class Record:
         return view
 
     def doubting(self, goal: Goal) -> Self:
-        """A view that knows of no proof, so that attacks put the proofs to the test."""
+        """A view that knows of no proof, so that attacks put the proofs to the test. Their cost is not tallied."""
         view = self.asking(self.threat, [goal])
-        view.safe_within = torch.full_like(self.safe_within, -torch.inf)
+        view.safe_within, view.tallies = torch.full_like(self.safe_within, -torch.inf), self._no_tallies()
         return view
 
     def kept(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -84,6 +86,9 @@ class Record:
         if key not in self.notes:
             self.notes[key] = make()
         return self.notes[key]
+
+    def _no_tallies(self) -> dict[tuple[str, str], Tensor]:
+        return defaultdict(partial(torch.zeros_like, self.prediction))
 
     # What is known
 
@@ -97,6 +102,11 @@ class Record:
     @property
     def reached(self) -> Tensor:
         return (self.reached_within <= self.threat.eps).to(self.device)
+
+    def change(self, rows: Tensor | bool = True) -> Goal:
+        """The goal of changing the predictions of these (N,) images."""
+        asked = (self.prediction != ABSTAIN) & rows
+        return Goal(self.all_but(self.prediction) & asked[:, None], away_from=self.prediction.clamp_min(0))
 
     def unmet(self, goal: Goal) -> Tensor:
         """The goal's pairs, less those that an example has settled."""
@@ -146,8 +156,6 @@ class Record:
 
     def rule_out(self, pairs: Tensor, by: str, *, within: Tensor | None = None) -> None:
         """Take a stage's word for these pairs, in the whole threat or ``within`` each image's (N,) size of it."""
-        if pairs.shape != self.safe_within.shape or pairs.dtype != torch.bool:
-            raise InputError(f"stage {by} must rule out a bool mask of shape {tuple(self.safe_within.shape)}")
         before, sizes = self.proved, self.threat.eps if within is None else within.cpu()[:, None]
         self.safe_within.copy_(self.safe_within.where(~pairs.cpu(), self.safe_within.clamp(min=sizes)))
         for row in (self.proved & ~before).nonzero()[:, 0].tolist():

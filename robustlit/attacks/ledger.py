@@ -33,7 +33,8 @@ class Ledger:
     """Which of the goal's (image, class) pairs the searches still want, and how near each has come."""
 
     def __init__(self, record: Record, goal: Goal, *, draws: int, mends: bool = True) -> None:
-        self.record, self.batch, self.threat, self.every_pair = record, record.batch, record.threat, goal.every_pair
+        self.record, self.threat, self.every_pair = record, record.threat, goal.every_pair
+        self.batch = record.batch if goal.away_from is None else record.batch._replace(labels=goal.away_from)
         self.oracle = Oracle(record.classifier, self.batch.images, draws=draws, seed=record.seed, mends=mends)
         self.region = self.threat.around(self.batch.images)
         self.open = record.unmet(goal) & ~record.ruled_out

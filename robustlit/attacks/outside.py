@@ -11,7 +11,7 @@ from robustlit.attacks.differentiation import despite_determinism
 from robustlit.attacks.ledger import Ledger
 from robustlit.attacks.suites import one_by_one, run_pgd, run_strong, unreachable, untargeted
 from robustlit.errors import InputError
-from robustlit.modes import frozen, seeded_globally
+from robustlit.modes import lent
 from robustlit.seeding import derive_seed
 from robustlit.settings.attack import AttackSettings
 from robustlit.threat import Ball, Threat
@@ -112,11 +112,10 @@ def _call(ledger: Ledger, function: CustomAttack, wins: Tensor, name: str) -> Te
 
     def propose() -> Tensor:
         seed = derive_seed(ledger.oracle.seed, name)
-        with frozen(network), seeded_globally(seed, images.device), torch.enable_grad():
+        with lent(network, seed, images.device), torch.enable_grad():
             return function(network, images.clone(), ledger.batch.labels[rows], wins[rows], threat)
 
     examples = despite_determinism(propose)
-    network.eval()  # attack libraries switch modes
     if not isinstance(examples, Tensor) or examples.shape != images.shape:
         found = f"shape {tuple(examples.shape)}" if isinstance(examples, Tensor) else type(examples).__name__
         raise InputError(f"attack {name} must return a tensor of shape {tuple(images.shape)}, not {found}")

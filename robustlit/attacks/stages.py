@@ -11,7 +11,7 @@ from robustlit.analysis import Record, Stage
 from robustlit.attacks import gradient, losses
 from robustlit.attacks.ledger import Ledger
 from robustlit.attacks.outside import AUTOATTACK, CustomAttack, name_of, run_autoattack, run_custom
-from robustlit.attacks.suites import _square, descend, one_by_one, run_fgsm, run_pgd, run_probe, run_strong
+from robustlit.attacks.suites import descend, one_by_one, run_fgsm, run_pgd, run_square, run_strong, run_trial
 from robustlit.seeding import Draws
 from robustlit.settings.attack import AttackSettings
 
@@ -77,12 +77,12 @@ def customs(settings: AttackSettings, custom: Sequence[CustomAttack]) -> Attack:
 
 def trial(settings: AttackSettings) -> Attack:
     """A taste of ``strong``, for images that ``pgd`` has left standing."""
-    return Attack("trial", lambda ledger: run_probe(ledger, settings), settings.draws)
+    return Attack("trial", lambda ledger: run_trial(ledger, settings), settings.draws)
 
 
 def square(*, queries: NonNegativeInt = 5000) -> Attack:
     """The gradient-free Square attack."""
-    return Attack("square", lambda ledger: _square(ledger, torch.ones_like(ledger.blind), queries))
+    return Attack("square", lambda ledger: run_square(ledger, torch.ones_like(ledger.blind), queries))
 
 
 def one_search(*, loss: LossName = "ce", search: SearchName = "apgd", steps: PositiveInt = 100) -> Attack:

@@ -33,7 +33,7 @@ class Budget(NamedTuple):
 _PGD, _STRONG = Budget(30, 1000), Budget(100, 5000)
 BUDGETS = {"pgd": _PGD, "strong": _STRONG}
 
-_PROBE_QUERIES, _SURVEY_QUERIES = 800, 100
+_TRIAL_QUERIES, _SURVEY_QUERIES = 800, 100
 
 _UNTARGETED_TRIES = 9
 """Classes that are aimed at one by one, as in AutoAttack. In ``strong``, a group gets all."""
@@ -62,8 +62,8 @@ def run_pgd(ledger: Ledger, settings: AttackSettings) -> None:
     for restart in range(settings.restarts):
         _quick_round(ledger, steps, restart)
     if not isinstance(ledger.threat, Ball):  # unlike pixels, a few parameters seldom slope towards their worst point
-        _square(ledger, ~ledger.blind, min(queries, _SURVEY_QUERIES))
-    _square(ledger, ledger.blind, queries)
+        run_square(ledger, ~ledger.blind, min(queries, _SURVEY_QUERIES))
+    run_square(ledger, ledger.blind, queries)
 
 
 def run_strong(ledger: Ledger, settings: AttackSettings) -> None:
@@ -77,10 +77,10 @@ def run_strong(ledger: Ledger, settings: AttackSettings) -> None:
         for search in _softened_searches(ledger):
             _sweep(ledger, _any(ledger.open), search, search, (steps + 1) // 2, (restart, "thorough"))
     # Under noise a query costs many passes, and averaging has smoothed away what Square is there to find.
-    _square(ledger, ledger.blind | (not ledger.oracle.noisy), queries)
+    run_square(ledger, ledger.blind | (not ledger.oracle.noisy), queries)
 
 
-def run_probe(ledger: Ledger, settings: AttackSettings) -> None:
+def run_trial(ledger: Ledger, settings: AttackSettings) -> None:
     """One short search of each kind that ``strong`` adds, to learn cheaply whether it would beat ``pgd``."""
     steps, queries = _STRONG.under(settings)
     steps, attempt, everyone = steps // 2 + 1, ("probe",), _any(ledger.open)
@@ -88,8 +88,8 @@ def run_probe(ledger: Ledger, settings: AttackSettings) -> None:
     _fab(ledger, ledger.open & (_ranks(ledger, ledger.open) == 0), (steps + 1) // 2)
     for search in _softened_searches(ledger) or [blurred]:
         _towards_any(ledger, partial(descend, ledger, search, steps=min(steps, _PGD.steps), attempt=attempt), everyone)
-    _square(ledger, ~ledger.blind, min(queries, _PROBE_QUERIES))
-    _square(ledger, ledger.blind, queries)  # these have withstood a short one
+    run_square(ledger, ~ledger.blind, min(queries, _TRIAL_QUERIES))
+    run_square(ledger, ledger.blind, queries)  # these have withstood a short one
 
 
 def _quick_round(ledger: Ledger, steps: int, restart: int) -> None:
@@ -284,7 +284,7 @@ def _fab(ledger: Ledger, chosen: Tensor, steps: int) -> None:
         walk(targets, 0.7)
 
 
-def _square(ledger: Ledger, rows: Tensor, queries: int) -> None:
+def run_square(ledger: Ledger, rows: Tensor, queries: int) -> None:
     """Square towards the nearest open target; where every pair is wanted, again for as long as it finds new ones."""
     name = "square" if isinstance(ledger.threat, Ball) else "random-search"
     for attempt in range(ledger.open.shape[1]):

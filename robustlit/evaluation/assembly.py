@@ -12,7 +12,7 @@ import torch
 from robustlit.certify import write_cohen_log
 from robustlit.evaluation import sanity
 from robustlit.evaluation.costs import cost_figures, cost_measures
-from robustlit.evaluation.figures import in_sample, is_one_bracket, set_figures
+from robustlit.evaluation.figures import in_sample, set_figures
 from robustlit.evaluation.perturbations import Stability
 from robustlit.evaluation.plan import Plan
 from robustlit.evaluation.pooling import NamedBaseline, pool
@@ -114,7 +114,7 @@ def write_results(
             path,
             certified=bool(plan.certified_threat),
             attacked=bool(plan.attacked_threat),
-            broken=is_one_bracket(plan),
+            broken=plan.is_one_bracket,
         )
         if plan.sigma and plan.certified_threat and (verdicts := found.verdicts) is not None:
             write_cohen_log(

@@ -8,6 +8,7 @@ import numpy as np
 from robustlit.attacks.outside import AUTOATTACK, autoattack_version, refuse_mostly_thrown_out
 from robustlit.attacks.stages import Attack
 from robustlit.attacks.suites import BUDGETS
+from robustlit.attacks.teams import TeamLosses
 from robustlit.evaluation.escalation import family_of
 from robustlit.evaluation.loop import Loop
 from robustlit.evaluation.report import AttackDetails, Escalation, MaskingSign, OutsideAttack
@@ -47,9 +48,10 @@ def attack_details(
     if stood_in:
         stand_in = _own_suite("strong" if AUTOATTACK in plan.outside_attacks else "pgd", settings)
         parts.append(f"{stand_in} on {stood_in:,} {'image' if stood_in == 1 else 'images'}")
-    # The suites' own searches go far past it, but these figures would be taken for one attack's alone.
-    if (listed or settings.suite not in BUDGETS) and any("probe" in found.broken_by for found in measured):
-        parts.append("probe")
+    # These find examples too. A whole suite goes far past them, but any other figure would be taken for one attack's.
+    if listed or settings.suite not in BUDGETS:
+        parts += ["probe"] * ("probe" in plan.stages)
+        parts += ["the team's steps"] * any(isinstance(stage, TeamLosses) for stage in plan.stages)
     ran, suite = " + ".join(parts), "stages" if listed else settings.suite
     return AttackDetails(
         suite=suite,

@@ -93,7 +93,9 @@ class Escalator:
                 break
         fell = int(fallen.any(axis=1).sum())
         if escalates := worthwhile and fell >= FEWEST_FALLEN:
-            self._revisit(sets, np.flatnonzero(now.undecided.any(axis=1) | now.pairs_left).tolist(), "strong")
+            unsettled = np.concatenate([self.loop.plan.unsettled(self._measures(named)) for named in sets])
+            left = now.undecided.any(axis=1) | now.pairs_left | unsettled
+            self._revisit(sets, np.flatnonzero(left).tolist(), "strong")
             fallen = before.undecided & ~self._prospects(sets).undecided
         return Escalation(
             set=family,

@@ -77,7 +77,8 @@ class Examiner:
                 vote.check(plan.certified_threat, shape, radii=certify.radii, targets=bool(plan.games))
                 provers[Smoothing.name] = Smoothing(vote, certify.radii)
         elif plan.certified_threat and classifier.traits.random:
-            raise InputError("the network is random even in eval mode, so no bound holds; set certify.method=none")
+            way_out = "list no prover" if plan.settings.evaluation.stages else "set certify.method=none"
+            raise InputError(f"the network is random even in eval mode, so no bound holds; {way_out}")
         elif names:
             engine = make_engine(network, shape, engine=plan.settings.bounds.engine)
             provers, details["engine"] = bound_stages(names, engine), engine.name
@@ -103,6 +104,8 @@ class Examiner:
         """Go on from the batch's ``earlier`` results."""
         record, settings = self.restored(earlier, batch.images, streams), self.plan.settings.attack
         if how == "strong":
+            unsettled = torch.tensor(self.plan.unsettled(earlier) | earlier.survived, device=record.device)
+            record = record.asking(record.threat, [record.change(unsettled), *record.goals[1:]])
             suite(settings.model_copy(update={"suite": how})).run(record)
         else:
             unmoved = ~record.moved[:, None]
@@ -181,7 +184,7 @@ class Examiner:
         """``earlier`` with the record's examples and tallies. A proof that one of them contradicts is withdrawn."""
         plan, competing, contradictions = self.plan, _column(self.competing), set(record.contradictions)
         reached, broken, contradicted = earlier.reached.copy(), earlier.broken.copy(), earlier.contradicted.copy()
-        attacked, broken_by, examples = earlier.attacked_prediction.copy(), earlier.broken_by.tolist(), []
+        attacked, broken_by, examples = earlier.attacked_prediction.copy(), earlier.broken_by.tolist(), {}
         for found in record.examples:
             row, target = found.row, int(competing[found.target])
             counts = plan.attacked_threat and found.eps <= plan.attacked_threat.eps
@@ -189,7 +192,8 @@ class Examiner:
             if plan.certified_threat and found.eps <= plan.certified_threat.eps and target != earlier.prediction[row]:
                 broken[row] = True
             if contradicts or (counts and target != earlier.label[row]):
-                examples.append(Counterexample(row, target, record.points[row, found.target], found.by, contradicts))
+                point = record.points[row, found.target]  # that of the pair's last example, at the smallest size
+                examples[row, target] = Counterexample(row, target, point, found.by, contradicts)
             if counts or contradicts:
                 reached[row, target : target + 1] = True
                 if attacked[row] == earlier.label[row]:
@@ -218,7 +222,7 @@ class Examiner:
             thrown_out=earlier.thrown_out + tally("thrown out"),
             stood_in=earlier.stood_in | (_column(record.tallies["stood in", ""]) > 0),
         )
-        return Examined(results, examples)
+        return Examined(results, list(examples.values()))
 
 
 class Examiners:

@@ -58,16 +58,11 @@ def outcomes(results: SetResults, plan: Plan) -> dict[str, Flags]:
         flags[f"{end}_accuracy"] = held
         if plan.games:
             flags[f"group/{UNTARGETED}/{end}"] = held
-    if is_one_bracket(plan):
-        flags |= {"broken": verdicts.broken, "open": ~verdicts.certified & ~verdicts.broken}
+    if plan.is_one_bracket:
+        flags |= {"broken": verdicts.broken, "open": plan.unsettled(verdicts)}
     for game in plan.named_games:
         flags[f"group/{game.name}/target_accuracy"] = answers.correct[game.targets.numpy()[answers.label]]
     return {key: members for key, members in flags.items() if len(members)}
-
-
-def is_one_bracket(plan: Plan) -> bool:
-    """Whether proofs and attacks are about the same threat, so that each image is proved, broken or open."""
-    return plan.certified_threat is not None and plan.certified_threat == plan.attacked_threat
 
 
 def confusions(verdicts: Verdicts | None, plan: Plan) -> dict[str, tuple[Tensor, Tensor]]:

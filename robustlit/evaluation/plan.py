@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from robustlit.analysis import Stage
+from robustlit.analysis import Guarded, Stage
 from robustlit.attacks.outside import AUTOATTACK, name_of
 from robustlit.attacks.stages import Attack
 from robustlit.attacks.teams import TeamLosses
 from robustlit.errors import InputError
+from robustlit.evaluation.results import Verdicts
 from robustlit.evaluation.stages import SMOOTHING, Planned, planned_stages
 from robustlit.scenario import Game, load_scenario
 from robustlit.settings.evaluation import EvaluationSettings
@@ -88,6 +91,15 @@ class Plan:
         return threat if eps is None else threat.at(eps)
 
     @property
+    def is_one_bracket(self) -> bool:
+        """Whether proofs and attacks are about the same threat, so that each image is proved, broken or open."""
+        return self.certified_threat is not None and self.certified_threat == self.attacked_threat
+
+    def unsettled(self, found: Verdicts) -> NDArray[np.bool_]:
+        """Which images are open."""
+        return ~found.certified & ~found.broken & self.is_one_bracket
+
+    @property
     def certifier(self) -> str:
         """What proves, in words."""
         if self.sigma or not self.settings.evaluation.stages:
@@ -106,8 +118,7 @@ class Plan:
 
     @property
     def runs_users_code(self) -> bool:
-        ours = (str, Attack, TeamLosses)
-        return bool(self.custom_attacks) or any(type(stage) not in ours for stage in self.stages)
+        return bool(self.custom_attacks) or any(isinstance(stage, Guarded) for stage in self.stages)
 
     @property
     def measures(self) -> bool:

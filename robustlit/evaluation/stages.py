@@ -8,11 +8,11 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from robustlit.analysis import Stage
+from robustlit.analysis import Guarded, Stage
 from robustlit.attacks import stages as attacks
 from robustlit.attacks.outside import CustomAttack
 from robustlit.attacks.teams import TeamLosses
-from robustlit.certify.stages import AUTO, stages_for
+from robustlit.certify.stages import AUTO, CASCADE, stages_for
 from robustlit.errors import InputError
 from robustlit.plugins import Named, Registry, checked_arguments, import_function, is_reference
 from robustlit.settings.attack import AttackSettings
@@ -89,12 +89,27 @@ def _listed(settings: EvaluationSettings, custom: Sequence[CustomAttack]) -> lis
             _check_prover(named, place, smoothed=bool(settings.sigma))
             return named.name
         maker: Any = registry.find(named.name)
-        if is_reference(named.name) and not (isinstance(maker, type) and issubclass(maker, Stage)):
-            return own([custom_attack(named)])
-        stage = registry.build(named)
-        return replace(stage, title=_title(named), draws=attack.draws) if isinstance(stage, attacks.Attack) else stage
+        if is_reference(named.name):
+            is_stage = isinstance(maker, type) and issubclass(maker, Stage)
+            return Guarded(registry.build(named)) if is_stage else own([custom_attack(named)])
+        budgets = attack.model_dump(include=set(inspect.signature(maker).parameters), exclude_defaults=True)
+        named = Named.parse({**budgets, **named.model_dump()})
+        return replace(registry.build(named), title=_title(named), draws=attack.draws)  # type: ignore[type-var]
 
-    return [*(build(*entry) for entry in enumerate(listed)), *[own(custom)] * bool(custom)]
+    stages = [*(build(*entry) for entry in enumerate(listed)), *[own(custom)] * bool(custom)]
+    _check_list(settings, stages)
+    return stages
+
+
+def _check_list(settings: EvaluationSettings, stages: Sequence[Planned]) -> None:
+    listed, built = settings.evaluation.stages, [stage for stage in stages if isinstance(stage, Stage)]
+    proves = any(name in stages for name in (*CASCADE, SMOOTHING)) or any(stage.proves for stage in built)
+    for named in (named for named in listed if listed.count(named) > 1):
+        raise InputError(f"{KEY} lists {named.name} twice, which would find the same; attack.restarts tries new starts")
+    if not proves and (len(built) < len(stages) or settings.certify.radii):
+        raise InputError(f"{KEY} lists no bound, which probe, rivals and certify.radii need")
+    if settings.attack.eps is not None and all(stage.proves for stage in built):
+        raise InputError(f"{KEY} lists no attack, which attack.eps needs")
 
 
 def _check_prover(named: Named, place: int, *, smoothed: bool) -> None:

@@ -2,6 +2,7 @@
 
 import csv
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -40,6 +41,26 @@ class Boast(Stage):
 
     def run(self, record):
         record.rule_out(record.open, self.name)
+
+
+class Careless(Stage):
+    def run(self, record):
+        record.classifier.network.train()(record.batch.images.mul_(0.1))
+        record.prediction.zero_()
+
+
+class Unsworn(Boast):
+    proves = False
+
+
+class ByLabel(Boast):
+    def run(self, record):
+        record.rule_out(record.all_but(record.batch.labels), self.name)
+
+
+class ByMask(Stage):
+    def run(self, record):
+        record.submit(record.open.any(dim=1), record.batch.images, self.name)
 
 
 def step(network, images, labels, wins, threat, share: float = 0.0):
@@ -127,10 +148,43 @@ def test_a_users_stage_has_checked_settings_and_only_proposes(linear, own):
     name = f"{own}:Corners"
     report = run(linear, name)
     assert value(report, "attacked_accuracy") == pytest.approx(exact(linear)) and report.attack.name == "Corners"
-    outside = run(linear, {"name": name, "shift": 2})
-    assert value(outside, "attacked_accuracy") == value(outside, "accuracy")
+    with pytest.raises(InputError, match="outside the threat"):
+        run(linear, {"name": name, "shift": 2})
     with pytest.raises(InputError, match="did you mean 'shift'"):
         run(linear, {"name": name, "shif": 2})
+
+
+def test_a_careless_stage_changes_nothing_for_the_others(linear, own):
+    linear.network.extend([nn.BatchNorm1d(4), nn.Dropout()]).eval()
+    spoiled, plain = run(linear, f"{own}:Careless", "ibp", "pgd"), run(linear, "ibp", "pgd")
+    assert spoiled.metrics == plain.metrics and not linear.network[2].running_mean.any()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("Unsworn", "proves = True"), ("ByLabel", "rules out a prediction"), ("ByMask", "indices")]
+)
+def test_a_slip_in_a_stage_is_named(linear, own, name, message):
+    with pytest.raises(InputError, match=f"stage {name} .*{message}"):
+        run(linear, f"{own}:{name}", "pgd")
+
+
+def test_an_attack_is_told_the_class_to_leave_even_where_that_is_not_the_label(linear):
+    def spy(network, images, labels, wins, threat):
+        assert torch.equal(labels, network(images).argmax(dim=1))
+        seen.append(len(labels))
+        return images
+
+    seen = []
+    report = linear.evaluate(threat=THREAT, certify="ibp", attack="none", attacks=[spy])
+    (tally,) = report.attack.outside
+    assert seen[0] == tally.points == (~linear.holds(EPS)).sum() and sum(seen) > tally.points  # the rest is the audit
+
+
+def test_a_pair_is_saved_once_whatever_the_radii(linear, tmp_path):
+    linear.evaluate(threat=THREAT, certify={"radii": [0.02, 0.05]}, attack={"save": True}, out=tmp_path)
+    with np.load(tmp_path / "examples" / "clean" / "0.npz") as saved:
+        pairs, examples = list(zip(saved["index"], saved["prediction"], strict=True)), torch.tensor(saved["example"])
+    assert len(set(pairs)) == len(pairs) and linear.predict(examples).tolist() == [target for _, target in pairs]
 
 
 def test_a_users_prover_is_audited(linear, own, tmp_path):
@@ -155,6 +209,9 @@ def test_a_users_attack_function_has_checked_settings(linear, own):
         (["ibp", "pdg"], {}, "did you mean 'pgd'"),
         ([{"name": "apgd", "loss": "mdmull"}], {}, "did you mean 'mdmul'"),
         ([{"name": "crown", "steps": 3}], {}, "no settings of its own"),
+        (["probe", "pgd"], {}, "lists no bound"),
+        (["pgd", "pgd"], {}, "twice"),
+        (["ibp"], {"attack": {"eps": 0.2}}, "lists no attack"),
         (["smoothing"], {}, "needs certify.sigma"),
         (["ibp"], {"certify": {"sigma": 0.5}}, "what is deployed is smoothed"),
         (["ibp"], {"attack": "strong"}, "replaces certify.method and attack.suite"),
@@ -170,6 +227,9 @@ def test_the_cost_of_a_search_is_its_gradients(linear):
     report = run(linear, {"name": "apgd", "search": "fgsm"})
     assert value(report, "gradients") == pytest.approx(value(report, "accuracy"))
     assert report.attack.name == "apgd (search=fgsm)"
+    assert run(linear, "pgd", "square", attack={"steps": 2, "queries": 5}).attack.name == (
+        "pgd (steps=2, queries=5) + square (queries=5)"
+    )
 
 
 def test_a_team_that_looks_first_needs_fewer_attempts(tmp_path):
