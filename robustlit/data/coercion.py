@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from tempfile import TemporaryFile
 from typing import Any
 
@@ -12,7 +12,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from robustlit.data.arrays import array_set, as_array
-from robustlit.data.imageset import ImageSet
+from robustlit.data.imageset import ImageSet, images_and_labels
 from robustlit.data.loading import open_test_split
 from robustlit.data.masks import apply_mask
 from robustlit.data.ordering import with_order
@@ -94,11 +94,7 @@ def _spooled(data: DataLoader | Dataset, scale: Scale) -> ImageSet:
 def _batches(data: Any) -> Iterator[tuple[Any, Any]]:
     batched = isinstance(data, DataLoader) and data.batch_sampler is not None
     for item in data if isinstance(data, DataLoader | IterableDataset) else (data[row] for row in range(len(data))):
-        if isinstance(item, Mapping) and {"image", "label"} <= item.keys():
-            item = item["image"], item["label"]
-        if not isinstance(item, tuple | list) or len(item) < 2:
-            raise InputError(f"a data set must give (image, label), but this one gives a {type(item).__name__}")
-        image, label = item[:2]
+        image, label = images_and_labels(item)
         if batched:
             yield image, label
         else:

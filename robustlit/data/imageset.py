@@ -10,8 +10,14 @@ import torch
 from torch import Tensor
 
 from robustlit.data.digests import Digest
+from robustlit.errors import InputError
 from robustlit.seeding import generator_for
 from robustlit.settings.data import Depth, HeldOut, Order
+
+_USUAL_KEYS = {
+    "images": ("image", "images", "img", "imgs", "pixel_values", "x", "input", "inputs", "data"),
+    "labels": ("label", "labels", "target", "targets", "y", "class", "cls"),
+}
 
 
 class Batch(NamedTuple):
@@ -26,6 +32,24 @@ class Batch(NamedTuple):
 
     def rows(self, rows: Tensor | slice) -> Batch:
         return Batch(self.images[rows], self.labels[rows], self.indices[rows])
+
+
+def images_and_labels(batch: Any) -> tuple[Any, Any]:
+    """The first two parts of a tuple, list or ``Batch``, or a dict's values under the usual keys. Also of one item."""
+    if isinstance(batch, Mapping):
+        return _usual_value(batch, "images"), _usual_value(batch, "labels")
+    if not isinstance(batch, tuple | list) or len(batch) < 2:
+        given = f"{type(batch).__name__}{f' of {len(batch)}' if isinstance(batch, tuple | list) else ''}"
+        raise InputError(f"a data set must give (image, label) or a dict of them, but this one gives a {given}")
+    return batch[0], batch[1]
+
+
+def _usual_value(batch: Mapping[Any, Any], part: str) -> Any:
+    found = [key for key in batch if str(key).lower() in _USUAL_KEYS[part]]
+    if len(found) == 1:
+        return batch[found[0]]
+    cure = f"keep only one of {', '.join(found)}" if found else f"call them {' or '.join(_USUAL_KEYS[part][:2])}"
+    raise InputError(f"cannot tell which are the {part} in a dict with the keys {', '.join(map(str, batch))}; {cure}")
 
 
 @dataclass(frozen=True, eq=False)
