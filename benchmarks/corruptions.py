@@ -33,8 +33,9 @@ def imagenet_sample(data: Path, side: int = 224) -> tuple[Tensor, Tensor]:
     return images, torch.tensor([wnids.index(Path(name).parent.name) for name in names])
 
 
-def ours(images: Tensor, name: str, severity: int, seed: int = 0, **options: str) -> Tensor:
-    return corrupt(images / 255, name, severity, indices=torch.arange(len(images)), seed=seed, **options)
+def ours(images: Tensor, name: str, severity: int, seed: int = 0, elastic: str = "imagecorruptions") -> Tensor:
+    """With the peer's own elastic transform, so that like is compared with like."""
+    return corrupt(images / 255, name, severity, indices=torch.arange(len(images)), seed=seed, elastic=elastic)
 
 
 def peer(images: Tensor, name: str, severity: int, seed: int = 0) -> Tensor:

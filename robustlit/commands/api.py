@@ -1,6 +1,8 @@
 """``robustlit.evaluate``."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -10,14 +12,17 @@ from torch import nn
 from robustlit.commands.finish import build_report, refuse_idle_claims, save
 from robustlit.commands.folder import run_folder
 from robustlit.commands.identity import Run
+from robustlit.config import Config
 from robustlit.data import Preprocessing
 from robustlit.errors import InputError
 from robustlit.evaluation.options import evaluator_for
 from robustlit.evaluation.processes import Processes
 from robustlit.evaluation.report import Report
 from robustlit.models import LoadedModel, network_and_card, weights_digest
+from robustlit.models.normalising import normalising
 from robustlit.modes import device_of
 from robustlit.plugins.importing import forget_edited_code
+from robustlit.settings.model import ModelSettings
 
 
 def evaluate(
@@ -26,14 +31,19 @@ def evaluate(
     *,
     out: str | PathLike[str] | None = None,
     overwrite: bool = False,
+    model: Mapping[str, Any] | ModelSettings | None = None,
     device: torch.device | str | None = None,
     **options: Any,
 ) -> Report:
-    """Evaluate a network from (N, C, H, W) images in [0, 1] to logits, and leave it as it was.
+    """Evaluate a network from (N, C, H, W) images to logits, and leave it as it was.
 
     ``network`` may also be one of our LightningModules or what ``load_model`` returns; its threat, noise, classes
     and scenario are then the defaults. ``data`` is ``(images, labels)``, a Dataset, a DataLoader, a path or the name
     of a known set. Files are written only if ``out`` names a folder.
+
+    ``model`` takes the config's keys ``mean``, ``std``, ``classes``, ``shape``, ``resize`` and ``interpolation``.
+    Without a normalisation there or in the network's first layer, images are in [0, 1]. With one, a set may be in
+    [0, 1] or normalised so, and every radius is still in units of [0, 1].
 
     ``options`` are the config's keys ``seed``, ``threat``, ``bounds``, ``certify``, ``attack``, ``scenario``,
     ``corruptions``, ``perturbations``, ``claims`` and ``evaluation``, each a dict or its settings object, and:
@@ -41,14 +51,22 @@ def evaluate(
     - ``shifts``: from names to anything that ``data`` may be, or to the config's description of a shift;
     - ``classes``: the class names, in the order of the logits;
     - ``order`` and ``white``: the config's keys of ``data``, for sets whose class order or scale is unclear;
+    - ``normalised``: whether ``data`` is, and any shift whose values leave that open;
     - ``held_out``: None scores the images that the checkpoint was trained on too, which are otherwise left out;
     - ``limit``: the size of a seeded sample to evaluate;
     - ``metrics``: your own torchmetrics, each an instance or as the config names it;
     - ``attacks``: your own attack functions, which join the worst case.
     """
     forget_edited_code()
-    loaded = _as_loaded(network)
-    evaluator = evaluator_for(loaded.network, data, card=loaded.card, preprocessing=preprocessing_of(loaded), **options)
+    stated = Config.parse({"model": model or {}}).model
+    loaded = _described(_as_loaded(network), stated)
+    if stated.classes and tuple(options.get("classes") or stated.classes) != stated.classes:
+        raise InputError("classes and model.classes differ; give one of them")
+    options |= {"card": loaded.card, "preprocessing": preprocessing_of(loaded), "normalisation": stated.normalisation}
+    evaluator = evaluator_for(loaded.network, data, **options)
+    whole = normalising(loaded.network, stated.normalisation, evaluator.suite.clean.images.shape)
+    if whole is not loaded.network:
+        loaded = replace(loaded, network=whole, sha256=weights_digest(whole))
     refuse_idle_claims(evaluator)
     settings = evaluator.plan.settings
     processes = Processes(device_of(loaded.network) if device is None else torch.device(device))
@@ -63,6 +81,21 @@ def evaluate(
 
 def preprocessing_of(loaded: LoadedModel) -> Preprocessing:
     return Preprocessing(loaded.card.shape, loaded.resize, loaded.interpolation or "bilinear", loaded.frame)
+
+
+def _described(loaded: LoadedModel, stated: ModelSettings) -> LoadedModel:
+    if keys := [key for key in ("name", "factory", "key", "trust") if getattr(stated, key)]:
+        raise InputError(f"model.{keys[0]} is for reading a file, and this network is built; give it to load_model")
+    card = loaded.card
+    if card.shape and stated.shape not in (None, card.shape):
+        raise InputError(f"the model takes images of shape {card.shape}; leave out model.shape")
+    return replace(
+        loaded,
+        card=card.model_copy(update={"shape": stated.shape or card.shape, "classes": stated.classes or card.classes}),
+        resize=stated.resize or loaded.resize,
+        frame=None if stated.resize else loaded.frame,
+        interpolation=stated.interpolation or loaded.interpolation,
+    )
 
 
 def _as_loaded(network: nn.Module | LoadedModel) -> LoadedModel:

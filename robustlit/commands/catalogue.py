@@ -8,7 +8,7 @@ from robustlit.config import recipes
 from robustlit.config.study import STUDIES
 from robustlit.scenario import builtin_scenarios
 from robustlit.schema import schemas_in, tag_of
-from robustlit.settings.data import CORRUPTED_SETS, KNOWN_SETS, PERTURBED_SETS
+from robustlit.settings.catalogue import KNOWN_SETS, sets_for
 from robustlit.settings.methods import MethodSettings
 from robustlit.settings.model import NETWORKS
 
@@ -19,7 +19,7 @@ def print_catalogue() -> None:
         "Recipes (robustlit train NAME)": recipes(),
         "Studies (robustlit study NAME)": recipes(STUDIES),
         "Data sets (data.name, shifts.NAME.name)": KNOWN_SETS,
-        "Published corruptions (corruptions.source, perturbations.source)": CORRUPTED_SETS | PERTURBED_SETS,
+        "Published corruptions (corruptions.source, perturbations.source)": sets_for("corruptions", "perturbations"),
         "Networks (model.name)": NETWORKS,
         "Methods (method.name)": methods,
         "Scenarios (scenario)": builtin_scenarios(),

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,14 @@ from omegaconf.errors import OmegaConfBaseException
 from robustlit.config.schema import Config
 from robustlit.errors import InputError, nearest
 from robustlit.files import parse_yaml, read_yaml, shipped
+from robustlit.settings.data import DataSettings
+from robustlit.settings.model import ModelSettings
 
 Tree = dict[str, Any]
 
-# Naming one of these keys chooses anew, so what an earlier layer said under the other no longer applies.
-_ALTERNATIVES = {"data": ("name", "path"), "model": ("name", "factory")}
+# Naming one of these keys chooses anew, so the earlier choice and its own settings no longer apply.
+_ALTERNATIVES = {"data": {"name", "path"}, "model": {"name", "factory"}}
+_SHARED_KEYS = {"data": DataSettings.model_fields, "model": ModelSettings.model_fields}
 
 
 def recipes(folder: str = "") -> dict[str, str]:
@@ -36,21 +41,28 @@ class Request:
     @classmethod
     def read(cls, source: str | None, overrides: Sequence[str] = (), *, folder: str = "") -> Request:
         base = _without_saved_overwrite(read_yaml(_locate(source, folder))) if source else {}
-        tree = _layered(_spelled_out(base), reduce(_merged, map(_spelled_out, map(_override, overrides)), {}))
-        try:
+        with _refusing_in_one_line():
+            tree = _layered(_spelled_out(base), _merged({}, *map(_spelled_out, map(_override, overrides))))
             resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
-        except OmegaConfBaseException as error:
-            raise InputError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from error
         return cls(resolved)
 
     def config(self, defaults: Tree | None = None) -> Config:
         """The checked config. ``defaults`` may come from a checkpoint, so nothing in them is ever interpolated."""
-        return Config.parse(_layered(defaults or {}, self.tree))
+        with _refusing_in_one_line():
+            return Config.parse(_layered(defaults or {}, self.tree))
 
     def check(self) -> None:
         """Refuse at once whatever is wrong for any checkpoint, which may still supply the threat."""
         name = isinstance(threat := self.tree.get("threat"), dict) and threat.get("name")
         self.config({"threat": {"name": name, "eps": 0} if name else {"norm": "l2", "eps": 0}})
+
+
+@contextmanager
+def _refusing_in_one_line() -> Iterator[None]:
+    try:
+        yield
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from error
 
 
 def _locate(source: str, folder: str) -> Path:
@@ -107,11 +119,22 @@ def _layered(base: Tree, top: Tree) -> Tree:
         if group == "method":
             base[group] = old if new.get("name", old.get("name")) == old.get("name") else {}
         elif any(new.get(key) not in (None, old.get(key)) for key in _ALTERNATIVES[group]):
-            base[group] = {key: value for key, value in old.items() if key not in _ALTERNATIVES[group]}
+            base[group] = {key: old[key] for key in (old.keys() & _SHARED_KEYS[group]) - _ALTERNATIVES[group]}
     return _merged(base, top)
 
 
-def _merged(base: Any, top: Any) -> Any:
-    if not (isinstance(base, Mapping) and isinstance(top, Mapping)):
-        return top
-    return {**base, **{key: _merged(base.get(key), value) for key, value in top.items()}}
+class _Verbatim:
+    """A value that OmegaConf carries through a merge without reading it: it interpolates while it merges."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _merged(*layers: Tree) -> Tree:
+    """Groups merge key by key. Any other value, a list too, replaces what was there."""
+    wrapped = (OmegaConf.create(_each_value(_Verbatim, layer), flags={"allow_objects": True}) for layer in layers)
+    return _each_value(attrgetter("value"), OmegaConf.to_container(OmegaConf.merge(*wrapped)))
+
+
+def _each_value(change: Callable[[Any], Any], node: Any) -> Any:
+    return {key: _each_value(change, node[key]) for key in node} if isinstance(node, dict) else change(node)

@@ -1,5 +1,9 @@
 """The whole config of a command."""
 
+from typing import Self
+
+from pydantic import model_validator
+
 from robustlit.settings.data import DataSettings
 from robustlit.settings.evaluation import EvaluationSettings, Location
 from robustlit.settings.methods import MethodSettings
@@ -23,3 +27,10 @@ class Config(EvaluationSettings):
     """Passed to Lightning's `Trainer`, which documents them. Those that are left out keep its defaults."""
     checkpoints: CheckpointSettings = CheckpointSettings()
     wandb: WandbSettings = WandbSettings()
+
+    @model_validator(mode="after")
+    def _normalisation_is_stated_once(self) -> Self:
+        stated = self.model.normalisation or self.data.normalisation
+        shifts = {name: shift.expecting(stated) for name, shift in self.shifts.items()}
+        vars(self).update(data=self.data.expecting(stated), shifts=shifts)  # frozen from here on
+        return self

@@ -41,7 +41,7 @@ class _StudyFile(Config):
     study: StudySettings
 
 
-class Entry(NamedTuple):
+class RecipeRuns(NamedTuple):
     """One recipe's part in a study. Each run states its own ``out``."""
 
     name: str
@@ -52,7 +52,7 @@ class Entry(NamedTuple):
 @dataclass(frozen=True)
 class Study:
     out: Path
-    entries: list[Entry]
+    entries: list[RecipeRuns]
 
     @classmethod
     def read(cls, source: str, overrides: list[str]) -> Study:
@@ -71,7 +71,7 @@ class Study:
         return cls(out, entries)
 
 
-def _entry(name: str, config: Config, factors: tuple[float, ...], out: Path) -> Entry:
+def _entry(name: str, config: Config, factors: tuple[float, ...], out: Path) -> RecipeRuns:
     if config.method is None or config.threat is None or not (config.data.name or config.data.path):
         raise InputError("a study needs method.name, threat.eps, and data.name or data.path")
     config.method.check(config.threat)
@@ -95,4 +95,4 @@ def _entry(name: str, config: Config, factors: tuple[float, ...], out: Path) -> 
             changes = {"attack": tests.get("attack", {}) | {"eps": eps}, "claims": []}
         evaluations[folder] = Request(tests | changes | {"out": str(folder)})
         evaluations[folder].config()
-    return Entry(name, Config.parse(training | _UNTESTED | {"out": out / _MODELS / name}), evaluations)
+    return RecipeRuns(name, Config.parse(training | _UNTESTED | {"out": out / _MODELS / name}), evaluations)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from robustlit.corruptions import blur, digital, mnist, noise, weather
 from robustlit.corruptions.filters import WHITE, truncate
-from robustlit.corruptions.sequences import CIFAR_P, IMAGENET_P, SEQUENCES
+from robustlit.corruptions.perturbations import CIFAR_P, IMAGENET_P, SEQUENCES
 from robustlit.corruptions.severities import Elastic, parameter_size, parameters
 from robustlit.errors import InputError, nearest
 from robustlit.seeding import Draws
@@ -80,14 +80,14 @@ def corrupt(
     indices: Tensor,
     seed: int,
     family: str = "imagenet_c",
-    elastic: Elastic = "imagecorruptions",
+    elastic: Elastic = "published",
 ) -> Tensor:
     """Corrupt (N, C, H, W) grey or RGB images in [0, 1]; the result is float32 on the 8-bit grid, on their device.
 
     ``indices`` are the images' places in their data set. On one kind of device, an image's result depends only on its
     pixels, its index and the other arguments: it is the same, bit for bit, in any batch.
 
-    Errors that will be divided by AlexNet's published ones call for ``elastic="published"``, which AlexNet faced.
+    ``elastic="imagecorruptions"`` takes that package's harsher elastic transform, which AlexNet never faced.
     """
     _check_choice("corruption family", family, FAMILIES)
     _check_choice(f"{family} corruption", name, FAMILIES[family])

@@ -16,9 +16,10 @@ from robustlit.data.classes import check_names, numbered, positions_of
 from robustlit.data.digests import LARGE_BYTES, is_settled, with_spread
 from robustlit.data.imageset import ImageSet
 from robustlit.data.scale import UNSTATED, Levels, Scale, Storage, depth_of
-from robustlit.data.stores import file_stamp
+from robustlit.data.storage import file_stamp
 from robustlit.errors import InputError
-from robustlit.settings.data import MAX_SIDE, SourceSettings
+from robustlit.settings.data import SourceSettings
+from robustlit.settings.model import MAX_SIDE
 
 MAX_CLASSES = 100_000
 _STORAGES: dict[str, Storage] = {"uint8": "uint8", "uint16": "uint16"}
@@ -111,7 +112,7 @@ def array_set(
     if pixels.ndim and not pixels.size:
         raise InputError(f"{name} is empty: it holds no images")
     if channels_last is None:
-        channels_last = _has_channels_last(pixels.shape, name, is_tensor=isinstance(images, Tensor))
+        channels_last = has_channels_last(pixels.shape, name, is_tensor=isinstance(images, Tensor))
     levels = levels_of(pixels, scale, name)
     reader = ArrayReader(pixels, channels_last, scale.white(levels, name, other_splits))
     if max(reader.shape) > MAX_SIDE:
@@ -172,7 +173,7 @@ def _digest(header: str, pixels: np.ndarray, rows: list[int] | None = None) -> s
     return state.hexdigest()
 
 
-def _has_channels_last(shape: tuple[int, ...], name: str, *, is_tensor: bool) -> bool:
+def has_channels_last(shape: tuple[int, ...], name: str, *, is_tensor: bool) -> bool:
     if len(shape) == 3:
         return False
     if len(shape) != 4:

@@ -18,14 +18,13 @@ from robustlit.data.matching import AS_IT_IS, match_to_model
 from robustlit.data.names import CIFAR10, are_wnids
 from robustlit.data.npz import map_npy
 from robustlit.data.scale import Scale
-from robustlit.data.stores import Folder, is_stray, reading
+from robustlit.data.storage import Folder, is_stray, reading
 from robustlit.errors import InputError, nearest
 from robustlit.progress import progress_bar
-from robustlit.settings.data import CORRUPTED_SETS, SourceSettings
+from robustlit.settings.catalogue import DEFAULT_ROOT, sets_for
 
 Family = Literal["imagenet_c", "cifar_c", "mnist_c"]
 Sets = dict[tuple[str, int], ImageSet]
-DEFAULT_ROOT = SourceSettings.model_fields["root"].default
 _SEVERITIES = (1, 2, 3, 4, 5)
 _WRAPPERS = 3
 
@@ -45,7 +44,7 @@ def load_corrupted_sets(
     preprocessing: Preprocessing = AS_IT_IS,
 ) -> PublishedCorruptions:
     """The sets under a folder or a known name, in the classes and the shape of ``clean``. No pixel is read yet."""
-    folder = published_folder(source, CORRUPTED_SETS, root=root, download=download)
+    folder = published_folder(source, "corruptions", root=root, download=download)
     family, sets = _read_layout(folder, clean)
     to = preprocessing._replace(shape=clean.shape)
     for key, images in sets.items():
@@ -53,11 +52,11 @@ def load_corrupted_sets(
     return PublishedCorruptions(family, sets)
 
 
-def published_folder(source: str, known: dict[str, str], *, root: str, download: bool) -> Path:
+def published_folder(source: str, role: str, *, root: str, download: bool) -> Path:
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder
-    if source not in known:
+    if source not in (known := sets_for(role)):
         raise InputError(f"{source} is neither a folder nor a published set; {nearest(source, known)}")
     return locate(source, root, download=download)
 

@@ -17,7 +17,7 @@ from robustlit.data.digests import Listing
 from robustlit.data.geometry import Preprocessing, Shape, padded, plan_crop, with_channels
 from robustlit.data.pictures import MAX_PIXELS, opened, storage_of, stored_values, without_pillow_warnings
 from robustlit.data.scale import Levels, Scale, Storage, check_range, depth_of
-from robustlit.data.stores import Store
+from robustlit.data.storage import Store
 from robustlit.errors import InputError
 from robustlit.settings.data import Depth
 

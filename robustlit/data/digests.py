@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robustlit.data.stores import Stamp, Store
+from robustlit.data.storage import Stamp, Store
 from robustlit.progress import progress_bar
 
 KEY = np.dtype("<u8")

@@ -18,7 +18,7 @@ from robustlit.data.imageset import ImageSet, Splits
 from robustlit.data.matching import fit
 from robustlit.data.names import are_wnids, split_named
 from robustlit.data.scale import UNSTATED, Scale
-from robustlit.data.stores import Store
+from robustlit.data.storage import Store
 from robustlit.errors import InputError
 
 _UNDECODABLE = (".heic", ".heif", ".jxl", ".jp2", ".dcm", ".svg", ".dng", ".cr2", ".nef", ".arw")
@@ -28,7 +28,7 @@ _GTSRB_SHOT, _GTSRB_TRACK = re.compile(r"(^|/)(\d{5}_){1,2}00000\.(ppm|png)$"), 
 _SEVERITY_FOLDER = re.compile(r"(^|/)[1-5]/n\d{8}/")
 
 
-class Entry(NamedTuple):
+class LabelledFile(NamedTuple):
     file: str
     """Relative to the store."""
     label: str
@@ -62,7 +62,7 @@ def open_folders(store: Store, names: list[str], scale: Scale) -> Splits:
 
 def file_set(
     store: Store,
-    splits: Mapping[str, Sequence[Entry]],
+    splits: Mapping[str, Sequence[LabelledFile]],
     classes: tuple[str, ...],
     split: str,
     notes: Sequence[str] = (),
@@ -94,7 +94,7 @@ def file_set(
     return fit(replace(images, naming="sorted", depth=reader.whites.depth), Preprocessing(images.shape))
 
 
-def _check_classes(store: Store, entries: dict[str, list[Entry]], names: list[str]) -> None:
+def _check_classes(store: Store, entries: dict[str, list[LabelledFile]], names: list[str]) -> None:
     """Refuse folders that would pass for classes and are not."""
     classes = {split: {composed(entry.label) for entry in listed} for split, listed in entries.items()}
     table = next((name for name in names if name.lower().endswith((".csv", ".tsv"))), None)
@@ -146,18 +146,18 @@ def _is_wrapper_in_split(folder: str) -> bool:
     return bool(split_named(folder)) or folder.lower() in ("images", "data")
 
 
-def _entries(names: Iterable[str], prefix: str) -> list[Entry]:
+def _entries(names: Iterable[str], prefix: str) -> list[LabelledFile]:
     """Whatever lies in a folder below ``prefix``, labelled with that folder."""
     start = len(prefix)
     below = ((name, name.find("/", start)) for name in names if name.startswith(prefix))
-    return [Entry(name, name[start:end]) for name, end in below if end > 0]
+    return [LabelledFile(name, name[start:end]) for name, end in below if end > 0]
 
 
 def _is_other_file(name: str) -> bool:
     return not (is_image(name) or name.endswith("/"))
 
 
-def _is_cinic(store: Store, entries: Sequence[Entry]) -> bool:
+def _is_cinic(store: Store, entries: Sequence[LabelledFile]) -> bool:
     if not any(_FROM_CIFAR.search(entry.file) for entry in entries):
         return False
     return "cinic" in str(store.path / entries[0].file).lower() or any(_FROM_IMAGENET.search(e.file) for e in entries)

@@ -19,6 +19,7 @@ class Denormaliser:
 
     ``normalised`` says which they are. Without it the first images decide, or are refused if they leave it open, so
     use one of these for each set or loader. All later images are checked against that reading.
+    ``in_doubt`` is the reading to take in place of that refusal.
 
     ``presume_plain`` is for a ``mean`` and ``std`` that were found in a network, and not stated for these images:
     values in [0, 1] are then taken as they are, unless there is a sign against it.
@@ -31,13 +32,14 @@ class Denormaliser:
         *,
         normalised: bool | None = None,
         presume_plain: bool = False,
+        in_doubt: bool | None = None,
     ) -> None:
         self.mean, self.std = (
             torch.as_tensor(default if values is None else values, dtype=torch.float32).detach().cpu().reshape(-1, 1, 1)
             for values, default in ((mean, 0), (std, 1))
         )
         self.normalised = normalised
-        self.presume_plain = presume_plain
+        self.presume_plain, self.in_doubt = presume_plain, in_doubt
 
     def __call__(self, images: Tensor) -> Tensor:
         """Plain images are returned as they are. A normalised one that had 8 bits gets its exact pixels back."""
@@ -72,9 +74,9 @@ class Denormaliser:
         from_bytes, levels = bool(_on_grid(self._undo(sample), images.dtype).all()), len(sample[:, 0].unique())
         if not plain:
             # Few distinct values show 8-bit images, which the right constants would put back on their levels.
-            if not from_bytes and 32 <= levels <= min(256, sample[:, 0].numel() // 4):
+            if not (from_bytes or self.in_doubt) and 32 <= levels <= min(256, sample[:, 0].numel() // 4):
                 raise InputError(
-                    f"these look like 8-bit images that were normalised with other values than {self._constants}; "
+                    f"these look like 8-bit images that were normalised with other values than {self.constants}; "
                     "give the mean and std that were used, or normalised=True (data.normalised) if these are they"
                 )
             return True
@@ -85,7 +87,9 @@ class Denormaliser:
                 return True
         elif (are_bytes and not from_bytes) or self.presume_plain or self._fills_only_plain(ends):
             return False
-        raise InputError(f"{_span(ends)}, so they may be in [0, 1] or normalised with {self._constants}; {_SWITCH}")
+        if self.in_doubt is not None:
+            return self.in_doubt
+        raise InputError(f"{_span(ends)}, so they may be in [0, 1] or normalised with {self.constants}; {_SWITCH}")
 
     def _fills_only_plain(self, ends: Tensor) -> bool:
         """Whether the values stop at both 0 and 1, where normalised pixels would have no cause to stop at either."""
@@ -97,14 +101,14 @@ class Denormaliser:
 
     def _undo(self, images: Tensor) -> Tensor:
         if not self._suits(images):
-            raise InputError(f"images of {images.shape[1]} channel(s) cannot be normalised with {self._constants}")
+            raise InputError(f"images of {images.shape[1]} channel(s) cannot be normalised with {self.constants}")
         return images.float() * self.std.to(images.device) + self.mean.to(images.device)
 
     def _fits_neither(self, images: Tensor) -> str:
-        return f"{_span(images)}, which images in [0, 1] cannot give when normalised with {self._constants}"
+        return f"{_span(images)}, which images in [0, 1] cannot give when normalised with {self.constants}"
 
     @property
-    def _constants(self) -> str:
+    def constants(self) -> str:
         mean, std = (", ".join(f"{value:g}" for value in values.flatten()) for values in (self.mean, self.std))
         return f"mean [{mean}] and std [{std}]"
 

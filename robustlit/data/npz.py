@@ -16,7 +16,7 @@ from robustlit.data.classes import check_names, in_order
 from robustlit.data.imageset import ImageSet, Splits
 from robustlit.data.names import SPLIT_WORDS
 from robustlit.data.scale import UNSTATED, Levels, Scale
-from robustlit.data.stores import reading
+from robustlit.data.storage import reading
 from robustlit.errors import InputError
 
 MAX_UNPACKED_BYTES = 8 * 2**30

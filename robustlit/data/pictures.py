@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from robustlit.data.scale import Storage
-from robustlit.data.stores import Store, reading
+from robustlit.data.storage import Store, reading
 from robustlit.errors import InputError
 
 MAX_PIXELS = 80_000_000

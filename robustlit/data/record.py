@@ -92,6 +92,7 @@ def _filled(
     depths = [images.depth for images in splits if images.depth]
     facts = {
         "path": data.path and str(Path(data.path).expanduser().resolve()),
+        "name": data.code and data.title,
         "count": len(splits[0]),
         "depth": Depth(white=depths[0].white, bits=tuple(depth.bits[0] for depth in depths)) if depths else None,
         "known": tuple(filter(None, described)),

@@ -11,6 +11,10 @@ Storage = Literal["floats", "uint8", "uint16", "other integers", "16-bit files"]
 _ROUNDING = 1e-5
 _FOURTEEN_BITS = 2**14
 _KEY = "data.white (shifts.NAME.white for a shift, white= in Python)"
+_IF_NORMALISED = (
+    "leave normalisation to the network, or state it for a Dataset or tensors, "
+    "as model={'mean': ..., 'std': ...} in Python and as model.mean and model.std in a config"
+)
 
 
 class Levels(NamedTuple):
@@ -42,7 +46,7 @@ class Scale(NamedTuple):
         if not (math.isfinite(own.low) and math.isfinite(own.high)):
             raise InputError(f"{name}: the images contain NaN or infinite values")
         if own.low < -_ROUNDING:
-            cause = "[0, 1]; leave normalisation to the network" if own.storage == "floats" else "0 to 255"
+            cause = f"[0, 1]; {_IF_NORMALISED}" if own.storage == "floats" else "0 to 255"
             raise InputError(f"{name}: pixels run from {own.low:g} to {own.high:g}, outside {cause}")
         if own.storage == "floats" and own.high <= 1 + _ROUNDING:
             return 1
@@ -97,7 +101,7 @@ def _why_unclear(own: Levels) -> str:
     cure = f"set {_KEY} to the value of full brightness"
     if own.storage == "floats":
         if own.high <= 16:
-            return f"{span}, outside [0, 1]; leave normalisation to the network, or {cure}"
+            return f"{span}, outside [0, 1]; {_IF_NORMALISED}; or {cure}"
         return f"{span}, outside [0, 1]; divide them by {2**bits - 1}, or {cure}"
     if own.high == 1:
         return f"the integer pixels are only 0 and 1; {cure}: 1, or 255 if they are all but black"

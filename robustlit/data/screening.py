@@ -11,12 +11,15 @@ import torch
 from robustlit.data.geometry import Preprocessing
 from robustlit.data.identity import input_keys, own_size, pixel_keys
 from robustlit.data.imageset import ImageSet
+from robustlit.data.known import open_known
 from robustlit.data.matching import fit
 from robustlit.data.names import split_named
+from robustlit.data.paths import open_path
 from robustlit.data.record import holdout, is_related, recognise
-from robustlit.data.sources import open_source
+from robustlit.data.scale import Scale
 from robustlit.errors import InputError
-from robustlit.settings.data import HeldOut, SourceSettings
+from robustlit.settings.catalogue import DEFAULT_ROOT, KNOWN_SETS
+from robustlit.settings.data import HeldOut
 
 _CURE = "set data.held_out=null (held_out=None in Python) to use all of its images"
 
@@ -33,8 +36,9 @@ def screen(images: ImageSet, record: HeldOut | None, beside: Callable[[], ImageS
     if images.published:
         return _with_copies_noted(images, record)
     seen = recognise(images, record)
-    if seen is not None and record.path and Path(images.title).absolute() != Path(record.path):
-        images = images.with_origin(copy_of=record.path)
+    here = str(Path(images.title).absolute()) if record.path else images.title
+    if seen is not None and (source := record.path or record.name) not in (None, here):
+        images = images.with_origin(copy_of=source)
     divided = seen is not None and record.share is not None
     seen = _compare(images, record, beside) if seen is None else seen
     fresh = images.subset(torch.from_numpy(~seen))
@@ -53,7 +57,7 @@ def screen(images: ImageSet, record: HeldOut | None, beside: Callable[[], ImageS
 
 
 def _compare(images: ImageSet, record: HeldOut, beside: Callable[[], ImageSet] | None) -> np.ndarray:
-    if record.name:
+    if record.name in KNOWN_SETS:
         return _copies_of_published(images, record)
     recorded = list(_at_recorded_path(record, images))
     training = _training_among(recorded, record)
@@ -72,7 +76,7 @@ def _compare(images: ImageSet, record: HeldOut, beside: Callable[[], ImageSet] |
     if related or any(_copies(images, part, record).any() for part in altered):
         raise InputError(
             f"{images.title} may hold images that the model was trained on, and they cannot be picked out: "
-            f"{record.path or 'the training set'} is gone or has changed; restore it, or {_CURE}"
+            f"{record.path or record.name or 'the training set'} is gone or has changed; restore it, or {_CURE}"
         )
     return nothing
 
@@ -97,7 +101,7 @@ def _copies(images: ImageSet, training: ImageSet, record: HeldOut) -> np.ndarray
 def _copies_of_published(images: ImageSet, record: HeldOut) -> np.ndarray:
     """Its test split stays whole, in whatever form it is given."""
     with suppress(InputError):
-        splits = open_source(SourceSettings.parse(record.model_dump(include={"name", "root"}, exclude_none=True)))
+        splits = open_known(str(record.name), record.root or DEFAULT_ROOT, download=False)
         if "train" in splits and (copies := _copies(images, splits["train"](), record)).any():
             return copies & ~_copies(images, splits["test"](), record) if "test" in splits else copies
     return np.zeros(len(images), bool)
@@ -115,7 +119,7 @@ def _at_recorded_path(record: HeldOut, like: ImageSet) -> Iterator[ImageSet]:
     with suppress(InputError, OSError, ValueError):
         if record.path and (Path(record.path).is_dir() or Path(record.path).is_file()):
             depth = record.depth if record.count else like.depth  # version 0.1.0 recorded neither
-            splits = open_source(SourceSettings(path=record.path, white=depth.white if depth else None))
+            splits = open_path(Path(record.path), Scale(depth.white if depth else None))
             for split, open_split in splits.items():
                 if record.share or split == "train":
                     yield from _readable(open_split)

@@ -1,6 +1,6 @@
 """Descriptions of a set that a checkpoint may hold, because no single image can be checked against them.
 
-Each works on the keys of ``identity.py``. A `KnownSet` answers to the whole set alone. A `Sketch` holds hashes of
+Each works on the keys of ``identity.py``. A `Recorded` answers to the whole set alone. A `Sketch` holds hashes of
 triples of keys, so it answers only to someone who has all three images of one.
 """
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from robustlit.data.digests import KEY
 from robustlit.errors import InputError
-from robustlit.settings.data import MAX_PACKED, KnownSet, Sketch
+from robustlit.settings.data import MAX_PACKED, Recorded, Sketch
 
 _BUCKET_SIZE = 6
 _BUCKETS_USED = 256
@@ -23,14 +23,14 @@ _TRIPLES_KEPT = 256
 _TRIPLE_BYTES, _TRIPLES_TRIED = 6, 2**20
 
 
-def describe(keys: np.ndarray, labels: np.ndarray, seen: np.ndarray) -> KnownSet | None:
+def describe(keys: np.ndarray, labels: np.ndarray, seen: np.ndarray) -> Recorded | None:
     """None if the flags ``seen`` are too many and too mixed to keep."""
     digest, distinct = _canonical(keys, labels)
     packed = b64encode(zlib.compress(np.packbits(np.isin(distinct, keys[seen])).tobytes(), 9)).decode()
-    return KnownSet(digest=digest, seen=packed) if len(packed) <= MAX_PACKED else None
+    return Recorded(digest=digest, seen=packed) if len(packed) <= MAX_PACKED else None
 
 
-def look_up(keys: np.ndarray, labels: np.ndarray, known: Sequence[KnownSet]) -> np.ndarray | None:
+def look_up(keys: np.ndarray, labels: np.ndarray, known: Sequence[Recorded]) -> np.ndarray | None:
     """The flags of a set that was described, in whatever order its images are now."""
     digest, distinct = _canonical(keys, labels)
     if not (match := next((entry for entry in known if entry.digest == digest), None)):

@@ -17,11 +17,11 @@ from charset_normalizer import from_bytes
 
 from robustlit.data.classes import composed, in_order
 from robustlit.data.decoding import SUFFIXES, is_image
-from robustlit.data.folders import Entry, file_set
+from robustlit.data.folders import LabelledFile, file_set
 from robustlit.data.imageset import ImageSet, Splits
 from robustlit.data.names import split_named
 from robustlit.data.scale import Scale
-from robustlit.data.stores import Folder, reading
+from robustlit.data.storage import Folder, reading
 from robustlit.errors import InputError
 
 MAX_TABLE_BYTES = 256 * 2**20
@@ -62,7 +62,7 @@ def open_table(path: Path, scale: Scale) -> Splits:
             raise InputError(f"{path}, line {row.line}: {row.file} has another label or split on line {first.line}")
     entries = defaultdict(list)
     for file, row in listed.items():
-        entries[row.split].append(Entry(file, row.label))
+        entries[row.split].append(LabelledFile(file, row.label))
     notes = [f"ignored {len(rows) - len(listed):,} repeated rows"] if len(rows) > len(listed) else []
     classes = in_order(row.label for row in rows)
     # Numbers in a table are labels, as in an array, unless they also name folders, which a loader may have sorted.

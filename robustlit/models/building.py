@@ -1,6 +1,5 @@
 """From settings to an untrained network that takes [0, 1] images."""
 
-import inspect
 from collections import OrderedDict
 from collections.abc import Sequence
 
@@ -24,23 +23,23 @@ def build_network(
     mean: PerChannel | None = None,
     std: PerChannel | None = None,
 ) -> nn.Module:
-    """A network from (N, *shape) images to (N, classes) logits. A factory takes precedence over a name.
+    """A network from (N, *shape) images to (N, classes) logits.
 
     A built-in network first normalises with the training set's ``mean`` and ``std``, unless the settings give others.
-    A factory's network is left as it is, unless the settings give a normalisation.
+    A user's network is left as it is, unless the settings give a normalisation.
     """
     body = build_body(settings, shape=shape, classes=classes)
     if settings.mean or settings.std:
         mean, std = settings.mean, settings.std
-    elif settings.factory:
+    elif settings.code:
         return body
-    return behind(normalisation(mean, std, channels=shape[0]), body, flat=not settings.factory)
+    return behind(normalisation(mean, std, channels=shape[0]), body, flat=not settings.code)
 
 
 def build_body(settings: ModelSettings, *, shape: Sequence[int] | None, classes: int | None) -> nn.Module:
     """The network without any normalisation of ours."""
-    if settings.factory:
-        return _call_factory(settings.factory, shape=tuple(shape) if shape else None, num_classes=classes)
+    if settings.code:
+        return _from_code(settings, shape=tuple(shape) if shape else None, num_classes=classes)
     name = settings.name or DEFAULT_NETWORK
     if shape is None or classes is None:
         raise InputError(f"{name} needs the size of its input and output: set model.shape and model.classes")
@@ -67,13 +66,14 @@ def behind(normalize: Normalize, body: nn.Module, *, flat: bool = False) -> nn.S
     return nn.Sequential(OrderedDict([("normalize", normalize), *layers]))
 
 
-def _call_factory(reference: str, **offers: object) -> nn.Module:
-    factory = import_function(reference)
-    if isinstance(factory, nn.Module):
-        raise InputError(f"model.factory {reference} is a network; name a function that returns one")
-    with blamed_on(f"model.factory {reference} failed"), code_behind(reference).watched():
-        wanted = inspect.signature(factory).parameters
-        network = factory(**{key: value for key, value in offers.items() if key in wanted and value is not None})
+def _from_code(settings: ModelSettings, **offers: object) -> nn.Module:
+    title = f"model.{'factory' if settings.factory else 'name'} {settings.code}"
+    if isinstance(maker := import_function(str(settings.code)), nn.Module):
+        raise InputError(f"{title} is a network; name a function that returns one")
+    with blamed_on(f"{title} failed"):
+        arguments = settings.arguments("model", offers)
+        with code_behind(str(settings.code)).watched():
+            network = maker(**arguments)
     if not isinstance(network, nn.Module):
-        raise InputError(f"model.factory {reference} returned {type(network).__name__}, not a torch.nn.Module")
+        raise InputError(f"{title} returned {type(network).__name__}, not a torch.nn.Module")
     return network.module if isinstance(network, nn.DataParallel) else network

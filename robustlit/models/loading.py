@@ -17,7 +17,7 @@ from robustlit.models.layers import Normalize
 from robustlit.models.loaded import LoadedModel
 from robustlit.models.pretrained import LIBRARIES
 from robustlit.models.reading import NeedsTrust, read_model_file
-from robustlit.models.state_dicts import Entry, Weights, find_weights, flatten
+from robustlit.models.state_dicts import SavedValue, Weights, find_weights, flatten
 from robustlit.modes import keeping_random_state
 from robustlit.plugins.importing import import_function
 from robustlit.settings.model import DEFAULT_NETWORK, ModelSettings
@@ -39,7 +39,7 @@ def load_model(
     library, colon, name = str(source).partition(":")
     with keeping_random_state(torch.device("cpu")):  # building a network draws weights
         if colon and library in LIBRARIES:
-            if settings.factory or settings.name:
+            if settings.code or settings.name:
                 raise InputError(f"{source} brings its own network; leave out model.name and model.factory")
             loaded = LIBRARIES[library](name, settings)
         else:
@@ -72,8 +72,8 @@ def read_card(source: str | Path, *, trust: bool = False) -> Card:
 
 
 def _load_file(path: Path, settings: ModelSettings, shape: Sequence[int] | None, classes: int | None) -> LoadedModel:
-    if settings.factory:
-        import_function(settings.factory)  # a mistake in it is not the file's, and is quick to find
+    if settings.code:
+        import_function(settings.code)  # a mistake in it is not the file's, and is quick to find
     file = read_model_file(path, trust=settings.trust)
     content = file.content
     own = card_of(content, source=str(path))
@@ -93,7 +93,7 @@ def _load_file(path: Path, settings: ModelSettings, shape: Sequence[int] | None,
 
             card = card.model_copy(update={"shape": settings.shape or input_shape(content)})
             network = _normalised(network_of(content), settings, card.shape)
-        elif settings.factory or settings.name:
+        elif settings.code or settings.name:
             network, notes = _from_state_dict(flatten(content), settings, shape, classes, own=False)
         else:
             network = _normalised(_whole_module(content, settings.key), settings, shape)
@@ -112,29 +112,38 @@ def _load_file(path: Path, settings: ModelSettings, shape: Sequence[int] | None,
 def _from_checkpoint(
     content: dict[str, Any], card: Card, settings: ModelSettings, shape: Sequence[int] | None, classes: int | None
 ) -> tuple[nn.Module, tuple[str, ...]]:
-    if not (settings.factory or settings.name):
-        if card.model is None or card.model.factory:
-            made = f" (it names {card.model.factory!r})" if card.model else ""
+    if not (settings.code or settings.name):
+        if card.model is None or card.model.code:
+            made = f" (it names {card.model.code!r})" if card.model else ""
             raise InputError(
                 f"its network is a custom one{made}, and a checkpoint cannot import code; "
-                "add model.factory=file.py:function"
+                "add model.factory=file.py:function or model.name=file.py:Name"
             )
         settings = settings.model_copy(update={"name": card.model.name or DEFAULT_NETWORK})
+    notes = []
+    if card.model and settings.code:
+        settings, unused = settings.with_saved(card.model.own_settings)
+        notes = [f"It was trained with model.{key}, which {settings.code} does not take." for key in unused]
     entries = {
         path.removeprefix("network."): entry
         for path, entry in flatten(content.get("state_dict")).items()
         if path.startswith("network.")
     }
-    normalised = card.model and (card.model.mean or card.model.std or not card.model.factory)
+    normalised = card.model and (card.model.mean or card.model.std or not card.model.code)
     if normalised and "normalize.mean" not in entries:
         raise InputError("the weights do not fit the network: its normalisation is missing")
-    return _from_state_dict(entries, settings, shape, classes, own=True)
+    return _from_state_dict(entries, settings, shape, classes, own=True)[0], tuple(notes)
 
 
 def _from_state_dict(
-    entries: dict[str, Entry], settings: ModelSettings, shape: Sequence[int] | None, classes: int | None, *, own: bool
+    entries: dict[str, SavedValue],
+    settings: ModelSettings,
+    shape: Sequence[int] | None,
+    classes: int | None,
+    *,
+    own: bool,
 ) -> tuple[nn.Module, tuple[str, ...]]:
-    if settings.factory:
+    if settings.code:
         body, weights = _from_factory(entries, settings, shape, classes)
     else:
         with torch.device("meta"):  # a card can claim any size: allocate only what the file turns out to fill
@@ -155,16 +164,16 @@ def _from_state_dict(
     elif weights.normalisation:
         normalize = _saved_normalisation(weights, settings, channels)
         notes.append(f"The first layer normalises with {_listed(list(weights.normalisation))}.")
-    elif settings.factory:
+    elif settings.code:
         normalize = None
     else:
         normalize = normalisation(None, None, channels=channels)
         notes.append("The file gives no normalisation, so none is applied; model.mean and model.std add one.")
-    return body if normalize is None else behind(normalize, body, flat=not settings.factory), tuple(notes)
+    return body if normalize is None else behind(normalize, body, flat=not settings.code), tuple(notes)
 
 
 def _from_factory(
-    entries: dict[str, Entry], settings: ModelSettings, shape: Sequence[int] | None, classes: int | None
+    entries: dict[str, SavedValue], settings: ModelSettings, shape: Sequence[int] | None, classes: int | None
 ) -> tuple[nn.Module, Weights]:
     """A test set may lack some of the model's classes, and then the factory's own default may fit."""
     body = build_body(settings, shape=shape, classes=classes).cpu().float()
@@ -195,7 +204,7 @@ def _saved_normalisation(weights: Weights, settings: ModelSettings, channels: in
     in_pixel_units = saved is not None and all(bool(((v >= 0) & (v <= 1)).all()) for v in saved)
     values = "model.mean and model.std, for [0, 1] pixels,"
     if saved is not None and in_pixel_units and bool((saved[1] > 1e-6).all()):
-        if not settings.factory:
+        if not settings.code:
             return normalisation(*saved, channels=channels)
         mean, std = (",".join(f"{value:.7g}" for value in vector.tolist()) for vector in saved)
         values = f"'model.mean=[{mean}]' 'model.std=[{std}]'"

@@ -26,7 +26,7 @@ _NOT_NORMALISATION = re.compile("running_mean|noise")
 
 
 @dataclass(frozen=True)
-class Entry:
+class SavedValue:
     container: str
     """The dotted path of the dict that holds it, with a final dot."""
     value: Any
@@ -63,9 +63,9 @@ class Weights:
         return means[0].flatten().float(), stds[0].flatten().float()
 
 
-def flatten(content: Any) -> dict[str, Entry]:
+def flatten(content: Any) -> dict[str, SavedValue]:
     """Every value in nested dicts, under its dotted path less the names that DataParallel and torch.compile add."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, SavedValue] = {}
     level, seen = [("", content)], 0
     for _ in range(MAX_DEPTH):
         below = []
@@ -85,12 +85,12 @@ def flatten(content: Any) -> dict[str, Entry]:
                 elif path in entries and not _same(entries[path].value, value):
                     raise InputError(f"the file has two different entries for {path!r}, with and without 'module.'")
                 else:
-                    entries[path] = Entry(container, value)
+                    entries[path] = SavedValue(container, value)
         level = below
     return entries
 
 
-def find_weights(entries: dict[str, Entry], network: nn.Module, *, key: str | None = None) -> Weights:
+def find_weights(entries: dict[str, SavedValue], network: nn.Module, *, key: str | None = None) -> Weights:
     """The one set of entries that fills every parameter and buffer of ``network``, which may be on the meta device."""
     slots = network.state_dict()
     needed = {_unwrapped(name): slot for name, slot in slots.items() if not name.endswith("num_batches_tracked")}
@@ -121,13 +121,13 @@ def find_weights(entries: dict[str, Entry], network: nn.Module, *, key: str | No
     return Weights(state, normalisation, tuple(ignored))
 
 
-def _prefixes(entries: dict[str, Entry], names: list[str]) -> list[str]:
+def _prefixes(entries: dict[str, SavedValue], names: list[str]) -> list[str]:
     """Where the weights might be. Three names are sought, so that a missing one can still be reported."""
     anchors = {names[0], names[len(names) // 2], names[-1]}
     return sorted({path.removesuffix(name) for path in entries for name in anchors if f".{path}".endswith(f".{name}")})
 
 
-def _choose(fitting: list[str], entries: dict[str, Entry], names: list[str], key: str | None) -> str:
+def _choose(fitting: list[str], entries: dict[str, SavedValue], names: list[str], key: str | None) -> str:
     keys = {prefix: prefix.rstrip(".") or "." for prefix in fitting}
     if key is not None:
         chosen = f"{_unwrapped(key).rstrip('.')}.".lstrip(".")
@@ -141,7 +141,7 @@ def _choose(fitting: list[str], entries: dict[str, Entry], names: list[str], key
     return first
 
 
-def _misfit(entry: Entry | None, slot: Any) -> str | None:
+def _misfit(entry: SavedValue | None, slot: Any) -> str | None:
     if entry is None:
         return "is missing"
     if not isinstance(slot, Tensor):
@@ -156,7 +156,7 @@ def _misfit(entry: Entry | None, slot: Any) -> str | None:
     return None
 
 
-def _explain_mismatch(entries: dict[str, Entry], needed: dict[str, Any], prefixes: list[str]) -> str:
+def _explain_mismatch(entries: dict[str, SavedValue], needed: dict[str, Any], prefixes: list[str]) -> str:
     tensors = [path for path, entry in entries.items() if isinstance(entry.value, Tensor)]
     if not tensors:
         return "the file holds no state dict"
@@ -180,7 +180,7 @@ def _explain_mismatch(entries: dict[str, Entry], needed: dict[str, Any], prefixe
     return f"the weights do not fit the network: {faults[0]}{others}"
 
 
-def _normalisation_among(spare: dict[str, Entry], container: str, prefix: str) -> dict[str, Any]:
+def _normalisation_among(spare: dict[str, SavedValue], container: str, prefix: str) -> dict[str, Any]:
     """Tensors beside the weights that are named like a normalisation; else a mean and a std elsewhere in the file."""
     beside, elsewhere = {}, {}
     for path, entry in spare.items():

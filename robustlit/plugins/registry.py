@@ -79,10 +79,7 @@ def checked_arguments(
     parameters = inspect.signature(maker).parameters.values()
     named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in later}
     taken = {name: value for name, value in (offers or {}).items() if name in named and name not in given}
-    try:
-        hints = get_type_hints(maker.__init__ if isinstance(maker, type) else maker)  # type: ignore[misc]
-    except (NameError, TypeError):  # types that are imported only for a type checker
-        hints = {}
+    hints = type_hints(maker)
     fields: dict[str, Any] = {
         name: (hints.get(name, Any) if name in given else Any, ... if p.default is p.empty else None)
         for name, p in named.items()
@@ -93,3 +90,10 @@ def checked_arguments(
     known = {name: value for name, value in given.items() if name in named or not open_ended}
     checked = create_model("Arguments", __base__=_Arguments, **fields).parse(known, source=key)
     return taken | dict(given) | {name: getattr(checked, name) for name in known}
+
+
+def type_hints(maker: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return get_type_hints(maker.__init__ if isinstance(maker, type) else maker)  # type: ignore[misc]
+    except (NameError, TypeError):  # types that are imported only for a type checker
+        return {}

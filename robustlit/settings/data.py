@@ -5,39 +5,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from robustlit.errors import nearest
+from robustlit.plugins import Extensible, is_reference
 from robustlit.schema import Schema
-from robustlit.settings.model import Shape
+from robustlit.settings.catalogue import CATALOGUE, DEFAULT_ROOT, KNOWN_SETS
+from robustlit.settings.model import Normalisation, Shape, Side
 
-KNOWN_SETS = {
-    "digits": "5,000 MNIST digits, 28x28, 4,000 + 1,000; embedded",
-    "badges": "two-digit ID badges 00 to 59 made from those digits, 16x32; embedded",
-    "mnist": "handwritten digits, 28x28, 60,000 + 10,000",
-    "fashion_mnist": "10 kinds of clothing, 28x28, 60,000 + 10,000",
-    "cifar10": "10 kinds of object, 32x32, 50,000 + 10,000",
-    "cifar100": "100 kinds of object, 32x32, 50,000 + 10,000",
-    "gtsrb": "43 German traffic signs, brought to 48x48",
-    "imagenet": "ImageNet-1k, as ROOT/imagenet/val/WNID/; no download",
-    "cifar10_1": "a shift of CIFAR-10: 2,000 newly collected test images (v6)",
-    "cinic10": "a shift of CIFAR-10: ImageNet images at 32x32, without those from CIFAR-10 itself",
-    "imagenet_a": "a shift of ImageNet: 7,500 naturally hard images of 200 classes",
-    "imagenet_r": "a shift of ImageNet: 30,000 renditions of 200 classes",
-    "imagenet_sketch": "a shift of ImageNet: 50,889 sketches of all classes",
-}
-"""What `data.name` and `shifts.NAME.name` accept."""
-
-CORRUPTED_SETS = {
-    "mnist_c": "MNIST's test set under 15 corruptions",
-    "cifar10_c": "CIFAR-10's test set under 15 + 4 corruptions at 5 severities",
-    "cifar100_c": "CIFAR-100's test set under 15 + 4 corruptions at 5 severities",
-    "imagenet_c": "ImageNet's validation set under 15 + 4 corruptions at 5 severities",
-}
-"""The names that `corruptions.source` accepts in place of a folder."""
-
-PERTURBED_SETS = {"imagenet_p": "ImageNet's validation set as short videos of small perturbations"}
-
-MAX_SIDE = 4096
 MAX_PACKED = 4096
-Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 White = Annotated[int, Field(ge=1, lt=2**32)]
 Order = Literal["text", "number", "caseless"]
 Packed = Annotated[
@@ -46,10 +19,10 @@ Packed = Annotated[
 """Bytes in base 64."""
 
 
-class SourceSettings(Schema):
+class SourceSettings(Extensible):
     name: str | None = None
-    """A known set; `robustlit list` shows them."""
-    root: str = "~/.cache/robustlit"
+    """A known set, which `robustlit list` shows, or your own as `file.py:Name`, with its settings beside this key."""
+    root: str = DEFAULT_ROOT
     """Where known sets are kept."""
     download: bool = False
     """Fetch a known set that is not under `root` yet."""
@@ -65,15 +38,29 @@ class SourceSettings(Schema):
     white: White | None = None
     """The stored value of full brightness, where the pixels leave it open: 4095 for 12 bits, 255 for floats up to 255,
     1 for integers that are 0 or 1."""
+    normalised: bool | None = None
+    """Whether the images that your own code gives are normalised, where their values leave it open."""
+    normalisation: Normalisation | None = None
+    """The `mean` and `std` that they may be normalised with. By default, `model.mean` and `model.std`."""
     mask: Literal["auto", "none", "imagenet_a", "imagenet_r"] = "auto"
     """Which 200 of ImageNet's logits compete. `auto` recognises copies of ImageNet-A and -R."""
+
+    @property
+    def title(self) -> str | None:
+        """What reports and claims call the set. Other settings make another set of a user's code."""
+        settings = ", ".join(f"{key}={value}" for key, value in sorted(self.own_settings.items()))
+        return f"{self.name}({settings})" if settings else self.name or self.path
+
+    def expecting(self, stated: Normalisation | None) -> Self:
+        """With the model's normalisation, if this is a user's code that has none of its own."""
+        return self.model_copy(update={"normalisation": stated}) if self.code and not self.normalisation else self
 
     @field_validator("name")
     @classmethod
     def _is_known(cls, name: str | None) -> str | None:
-        if name in CORRUPTED_SETS:
-            raise ValueError(f"{name} holds many test sets: give it as corruptions.source")
-        if name is not None and name not in KNOWN_SETS:
+        if name in CATALOGUE and name not in KNOWN_SETS:
+            raise ValueError(f"{name} holds many test sets: give it as {CATALOGUE[name].role}.source")
+        if name is not None and name not in KNOWN_SETS and not is_reference(name):
             raise ValueError(f"unknown data set {name!r}; {nearest(name, KNOWN_SETS)}")
         return name
 
@@ -81,6 +68,8 @@ class SourceSettings(Schema):
     def _has_one_source(self) -> Self:
         if self.name is not None and self.path is not None:
             raise ValueError(f"give a name or a path, not both ({self.name!r} and {self.path!r})")
+        if self.normalised and not self.code:
+            raise ValueError("only a set that your own code gives, as name=file.py:Name, can be normalised")
         return self
 
 
@@ -92,7 +81,7 @@ class Depth(Schema):
     """How many the brightest value of each split takes."""
 
 
-class KnownSet(Schema):
+class Recorded(Schema):
     """A set that training met. Only the whole of it makes sense of either field."""
 
     digest: str
@@ -114,6 +103,7 @@ class HeldOut(Schema):
     """
 
     name: str | None = None
+    """A known set, or the title of a user's, which is never imported."""
     root: str | None = None
     path: str | None = None
     """Where the training set was."""
@@ -122,7 +112,7 @@ class HeldOut(Schema):
     shape: Shape | None = None
     """What they were brought to."""
     depth: Depth | None = None
-    known: tuple[KnownSet, ...] = Field((), max_length=4)
+    known: tuple[Recorded, ...] = Field((), max_length=4)
     sketches: tuple[Sketch, ...] = Field((), max_length=4)
     share: float | None = Field(None, gt=0, lt=1)
     """The share that was held out of a set with no test split."""

@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from robustlit.errors import nearest
+from robustlit.plugins import Extensible, is_reference
 from robustlit.schema import Schema
 
 NETWORKS = {
@@ -56,17 +57,36 @@ class Frame(NamedTuple):
 
 
 def _listed(value: Any) -> Any:
+    value = value.flatten().tolist() if hasattr(value, "flatten") else value
     return (value,) if isinstance(value, int | float) else value
 
 
-class ModelSettings(Schema):
+def _in_pixel_units(values: tuple[float, ...]) -> tuple[float, ...]:
+    if max(values) > 1:
+        raise ValueError(f"pixels lie in [0, 1], so {max(values):g} is out of scale; divide by 255")
+    return values
+
+
+Mean = Annotated[tuple[float, ...], BeforeValidator(_listed), Field(min_length=1), AfterValidator(_in_pixel_units)]
+Std = Annotated[
+    tuple[PositiveFloat, ...], BeforeValidator(_listed), Field(min_length=1), AfterValidator(_in_pixel_units)
+]
+
+
+class Normalisation(Schema):
+    mean: Mean = (0,)
+    std: Std = (1,)
+
+
+class ModelSettings(Extensible):
     name: str | None = None
-    """A built-in network; `robustlit list` shows them. Training defaults to `small_cnn`."""
+    """A built-in network, which `robustlit list` shows, or your own as `file.py:Name`, with its settings beside this
+    key. Training defaults to `small_cnn`."""
     factory: str | None = None
-    """`file.py:function` or `module:function`, which returns your own network. It takes precedence over `name`."""
-    mean: Annotated[tuple[float, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    """Also names your own network, and takes precedence over `name`."""
+    mean: Mean | None = None
     """The mean that the network expects to be subtracted from [0, 1] pixels: one number, or one a channel."""
-    std: Annotated[tuple[PositiveFloat, ...], BeforeValidator(_listed), Field(min_length=1)] | None = None
+    std: Std | None = None
     """What it expects them to be divided by after that."""
     classes: Annotated[tuple[str, ...], Field(min_length=2)] | None = None
     """The class names of a model from elsewhere, in the order of its logits."""
@@ -81,19 +101,20 @@ class ModelSettings(Schema):
     trust: bool = False
     """Load a file that can run code, such as a pickled module or a `torch.export` program. Only for files you trust."""
 
+    @property
+    def code(self) -> str | None:
+        return self.factory or super().code
+
+    @property
+    def normalisation(self) -> Normalisation | None:
+        return Normalisation(mean=self.mean or (0,), std=self.std or (1,)) if self.mean or self.std else None
+
     @field_validator("name")
     @classmethod
     def _is_built_in(cls, name: str | None) -> str | None:
-        if name is not None and name not in NETWORKS:
+        if name is not None and name not in NETWORKS and not is_reference(name):
             raise ValueError(f"no built-in network is called {name!r}; {nearest(name, NETWORKS)}")
         return name
-
-    @field_validator("mean", "std")
-    @classmethod
-    def _in_pixel_units(cls, values: tuple[float, ...] | None) -> tuple[float, ...] | None:
-        if values and max(values) > 1:
-            raise ValueError(f"pixels lie in [0, 1], so {max(values):g} is out of scale; divide by 255")
-        return values
 
     @field_validator("classes")
     @classmethod

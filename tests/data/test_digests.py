@@ -8,7 +8,7 @@ from torch import nn
 
 import robustlit
 from robustlit.data import arrays, as_image_set, digests, from_arrays
-from robustlit.data.stores import Folder
+from robustlit.data.storage import Folder
 
 
 @pytest.fixture

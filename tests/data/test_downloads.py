@@ -15,11 +15,12 @@ import pytest
 import torch
 from torchvision import datasets
 
-from robustlit.data import as_image_set, downloads, load_corrupted_sets, load_test_set, numbered
-from robustlit.data.downloads import Remote, locate
+from robustlit.data import as_image_set, load_corrupted_sets, load_test_set, numbered
+from robustlit.data.downloads import locate
 from robustlit.data.names import CIFAR10
 from robustlit.errors import InputError
-from robustlit.settings.data import CORRUPTED_SETS, PERTURBED_SETS, DataSettings
+from robustlit.settings.catalogue import CATALOGUE, Remote
+from robustlit.settings.data import DataSettings
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -39,7 +40,8 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(downloads, "REMOTES", {})  # no test can reach a real address
+    for name, entry in CATALOGUE.items():  # no test can reach a real address
+        monkeypatch.setitem(CATALOGUE, name, entry._replace(remotes=()))
     with HTTPServer(("127.0.0.1", 0), Handler) as http:
         http.files, http.requests, http.url = {}, [], f"http://127.0.0.1:{http.server_port}/"
         threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
@@ -53,7 +55,8 @@ def md5(content):
 
 def publish(server, name, files):
     server.files.update(files)
-    downloads.REMOTES[name] = tuple(Remote(server.url + file, f"md5:{md5(files[file])}") for file in files)
+    remotes = tuple(Remote(server.url + file, f"md5:{md5(files[file])}") for file in files)
+    CATALOGUE[name] = CATALOGUE[name]._replace(remotes=remotes)
 
 
 def tarred(members, mode="w"):
@@ -88,8 +91,10 @@ def files_in(folder):
 
 
 def test_every_published_set_has_a_folder_and_checksums():
-    assert set(downloads.REMOTES) == set(downloads.FOLDERS) >= {*CORRUPTED_SETS, *PERTURBED_SETS}
-    assert [name for name, remotes in downloads.REMOTES.items() if not all(r.checksum for r in remotes)] == [
+    fetched = {name: entry for name, entry in CATALOGUE.items() if entry.remotes or entry.torchvision}
+    assert CATALOGUE.keys() - fetched.keys() == {"digits", "badges", "imagenet"}
+    assert all(entry.folder for entry in fetched.values())
+    assert [name for name, entry in fetched.items() if not all(r.checksum for r in entry.remotes)] == [
         "imagenet_sketch"
     ]
 

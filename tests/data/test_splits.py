@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from robustlit.data import embedded, from_arrays, load_shift, load_test_set, load_training_sets, pin_splits
+from robustlit.data import from_arrays, load_shift, load_test_set, load_training_sets, pin_splits
+from robustlit.data.known import open_known
 from robustlit.data.splits import split_off
 from robustlit.errors import InputError
 from robustlit.settings.data import KNOWN_SETS, DataSettings, ShiftSettings
@@ -29,7 +30,7 @@ def test_digits_are_balanced_shuffled_and_apart():
 def test_digits_are_mnist_training_images_with_their_labels(real_data):
     with np.load(real_data / "mnist.npz") as mnist:
         label_of = dict(zip(map(np.ndarray.tobytes, mnist["x_train"]), mnist["y_train"].tolist(), strict=True))
-    for open_split in embedded.digits().values():
+    for open_split in open_known("digits", "", download=False).values():
         images = open_split()
         pixels = everything(images).mul(255).round().byte().numpy()
         assert [label_of[image.tobytes()] for image in pixels] == images.labels.tolist()

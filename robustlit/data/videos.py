@@ -11,20 +11,14 @@ import torch
 from torch import Tensor
 
 from robustlit.data.classes import match_classes, positions_of
-from robustlit.data.corrupted import (
-    DEFAULT_ROOT,
-    by_name,
-    find_folders,
-    published_folder,
-    subfolders,
-)
+from robustlit.data.corrupted import by_name, find_folders, published_folder, subfolders
 from robustlit.data.digests import Listing
 from robustlit.data.geometry import Shape, with_channels
 from robustlit.data.imageset import ImageSet
 from robustlit.data.matching import check_published_size
-from robustlit.data.stores import Folder
+from robustlit.data.storage import Folder
 from robustlit.errors import InputError
-from robustlit.settings.data import PERTURBED_SETS
+from robustlit.settings.catalogue import DEFAULT_ROOT
 
 MAX_FRAMES = 256
 
@@ -92,7 +86,7 @@ def load_perturbations(
     source: str, clean: ImageSet, *, root: str = DEFAULT_ROOT, download: bool = False
 ) -> dict[str, SequenceSet]:
     """Every ``NAME/CLASS/*.mp4`` below a folder or ``imagenet_p``, harder noise (``NAME_2``, ``NAME_3``) included."""
-    folder = published_folder(source, PERTURBED_SETS, root=root, download=download)
+    folder = published_folder(source, "perturbations", root=root, download=download)
     found = by_name(list(find_folders(folder, _holds_videos)))
     if not found:
         raise InputError(f"{folder} holds no perturbation sequences; expected NAME/CLASS/*.mp4")

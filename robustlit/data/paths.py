@@ -1,59 +1,22 @@
-"""Finding the reader for a name or a path. A published set takes the same road either way."""
+"""Finding the reader for a path."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from robustlit.data import embedded
 from robustlit.data.arrays import from_arrays
-from robustlit.data.classics import CLASSICS, open_classic
 from robustlit.data.decoding import is_image
-from robustlit.data.downloads import locate
 from robustlit.data.folders import open_folders
 from robustlit.data.imageset import ImageSet, Splits
 from robustlit.data.names import CIFAR10
 from robustlit.data.npz import array_splits, map_npy, open_npz
 from robustlit.data.scale import UNSTATED, Scale
-from robustlit.data.stores import Archive, Folder, reading
+from robustlit.data.storage import Archive, Folder, reading
 from robustlit.data.table import lists_images, open_table
 from robustlit.errors import InputError, nearest
-from robustlit.settings.data import KNOWN_SETS, Depth, SourceSettings
+from robustlit.settings.catalogue import KNOWN_SETS
 
-_EMBEDDED = {"digits": embedded.digits, "badges": embedded.badges}
 _TABLES = (".csv", ".tsv", ".txt")
 _TABLES_IN_FOLDERS = ("labels.csv", "metadata.csv")
-_SHIFTS_OF_IMAGENET = ("imagenet_a", "imagenet_r", "imagenet_sketch")
-
-
-def open_source(source: SourceSettings, precedent: Depth | None = None) -> Splits:
-    """``precedent`` is the scale of a related set."""
-    if source.path is not None:
-        return open_path(Path(source.path).expanduser(), Scale(source.white, precedent))
-    if source.name is None:
-        raise InputError("no data: set data.name or data.path")
-    splits = _open_known(source.name, source)
-    if not splits.keys() & {"test", "validation"}:  # an incomplete copy, of which training holds a part out
-        return splits
-    return {split: partial(_published, open_split) for split, open_split in splits.items()}
-
-
-def _published(open_split: Callable[[], ImageSet]) -> ImageSet:
-    return replace(open_split(), published=True, naming="listed")
-
-
-def _open_known(name: str, source: SourceSettings) -> Splits:
-    if name in _EMBEDDED:
-        return _EMBEDDED[name]()
-    if name in CLASSICS:
-        return open_classic(name, source.root, download=source.download)
-    if name == "imagenet":
-        splits = _imagenet(Path(source.root).expanduser() / "imagenet")
-    else:
-        splits = open_path(locate(name, source.root, download=source.download))
-    if name in _SHIFTS_OF_IMAGENET and "all" in splits:
-        splits = {"test": splits["all"]}
-    return {split: partial(_named, open_split, name, split) for split, open_split in splits.items()}
 
 
 def open_path(path: Path, scale: Scale = UNSTATED) -> Splits:
@@ -103,19 +66,3 @@ def _cifar10_1(folder: Path, version: str) -> ImageSet:
     data, labels = folder / f"{version}_data.npy", folder / f"{version}_labels.npy"
     images = from_arrays(map_npy(data), map_npy(labels), classes=CIFAR10, name=str(data))
     return images.with_origin(name=version, path=str(data), split="test")
-
-
-def _imagenet(folder: Path) -> Splits:
-    """Each split is listed only when it is needed, since one of them has over a million files."""
-    if not (folder / "val").is_dir():
-        raise InputError(f"ImageNet cannot be downloaded: put its validation images in {folder / 'val'}/WNID/")
-    places = {"train": folder / "train", "test": folder / "val"}
-    return {split: partial(_all_of, place) for split, place in places.items() if place.is_dir()}
-
-
-def _all_of(folder: Path) -> ImageSet:
-    return next(iter(open_path(folder).values()))()
-
-
-def _named(open_split: Callable[[], ImageSet], name: str, split: str) -> ImageSet:
-    return open_split().with_origin(name=name, split=split)

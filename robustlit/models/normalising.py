@@ -1,0 +1,56 @@
+"""Giving a network that is built already the normalisation that it expects, and never a second one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from robustlit.errors import InputError
+from robustlit.models.building import behind, normalisation
+from robustlit.modes import device_of, in_eval_mode, keeping_random_state
+from robustlit.settings.model import Normalisation
+
+
+def leading_normalisation(network: nn.Module) -> Normalisation | None:
+    """That of a ``Normalize``, ours or torchvision's, with which a sequential network starts."""
+    layer: Any = network
+    while type(layer) is nn.Sequential and len(layer):
+        layer = layer[0]
+    if type(layer).__name__ != "Normalize" or not type(layer).__module__.startswith(("robustlit.", "torchvision.")):
+        return None
+    mean, std = (tuple(torch.as_tensor(values).flatten().tolist()) for values in (layer.mean, layer.std))
+    return Normalisation.model_construct(mean=mean, std=std) if any(mean) or set(std) != {1} else None
+
+
+def normalising(network: nn.Module, stated: Normalisation | None, shape: Sequence[int]) -> nn.Module:
+    """``network`` behind the normalisation, or as it is where a trial shows that it applies just that by itself."""
+    if stated is None:
+        return network
+    device = device_of(network)
+    layer = normalisation(stated.mean, stated.std, channels=shape[0]).to(device)
+    images = torch.rand(2, *shape, generator=torch.Generator().manual_seed(0)).to(device)
+    with in_eval_mode(network), keeping_random_state(device), _Lookout(layer(images)) as lookout:
+        getattr(network, "_orig_mod", network)(images)  # compiled code would hide its steps
+    if lookout.seen:
+        return network
+    if leading_normalisation(network):
+        raise InputError("the network normalises by itself, with other values; leave out model.mean and model.std")
+    whole = behind(layer, network)
+    whole.training = layer.training = network.training
+    return whole
+
+
+class _Lookout(TorchFunctionMode):
+    """Notes whether any step of a computation gives the ``sought`` tensor."""
+
+    def __init__(self, sought: Tensor) -> None:
+        super().__init__()
+        self.sought, self.seen = sought, False
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if isinstance(result, Tensor) and result.shape == self.sought.shape and result.is_floating_point():
+            self.seen |= torch.allclose(result.to(self.sought), self.sought, rtol=1e-2, atol=1e-2)
+        return result
