@@ -20,16 +20,18 @@ from robustlit.config import Config, Request
 from robustlit.data import load_test_set
 from robustlit.errors import InputError
 from robustlit.evaluation.evaluator import Evaluator
-from robustlit.evaluation.options import fit_to_network, refuse_training_baseline, with_noise_of, with_record_of
+from robustlit.evaluation.options import (
+    fit_to_network,
+    inherited_data,
+    refuse_training_baseline,
+    with_noise_of,
+    with_record_of,
+)
 from robustlit.evaluation.processes import Processes
 from robustlit.evaluation.report import Report, Snapshot
 from robustlit.models import Card, LoadedModel, load_model, read_card
 from robustlit.reporting.tracking import Tracker
 from robustlit.threat import inherited
-
-# A checkpoint is untrusted: it may say which images to read, but not what to download, import or upload.
-_INHERITED_DATA = ("name", "path", "root", "size", "block", "split_seed", "held_out")
-_ABOUT_ITS_OWN_SET = ("match", "mask", "white")
 
 
 def evaluate(model: str, request: Request, *, reuse: bool = False) -> Report:
@@ -87,11 +89,9 @@ def _checkpoints(model: str) -> list[str]:
 
 
 def _inherited(card: Card, request: Request) -> dict[str, Any]:
-    data, asked = card.config.get("data"), request.tree.get("data", {})
-    keys = _INHERITED_DATA + (() if asked.get("name") or asked.get("path") else _ABOUT_ITS_OWN_SET)
     defaults: dict[str, Any] = {
-        "data": {key: data[key] for key in keys if key in data} if isinstance(data, dict) else {},
         "threat": inherited(card.threat, request.tree.get("threat", {})),
+        "data": inherited_data(card, request.tree.get("data", {})),
     }
     return defaults | ({"scenario": card.scenarios} if request.tree.get("threat", card.threat) else {})
 
@@ -126,5 +126,5 @@ def _history(
 
 def _of_one_run(card: Card, other: Card) -> bool:
     """A run may have been resumed on a copy of its files, or by a later release."""
-    facts = [one.model_dump(exclude={"config": True, "model": {"factory"}}) for one in (card, other)]
+    facts = [one.model_dump(exclude={"config": True, "model": {"factory", "name"}}) for one in (card, other)]
     return facts[0] == facts[1] and not changed_setting(card.config, other.config)

@@ -86,7 +86,7 @@ class Run:
         model = {
             "the training images": short_hash(*map(_content, sets)),
             "the network's layers": short_hash(
-                [type(layer).__name__ for layer in network.modules() if config.model.factory],
+                [type(layer).__name__ for layer in network.modules() if config.model.code],
                 [(name, tuple(tensor.shape)) for name, tensor in network.named_parameters()],
             ),
             **_code_under(_TRAINING_CODE, saved),

@@ -8,7 +8,7 @@ from robustlit.commands.finish import refuse_idle_claims
 from robustlit.commands.folder import locked
 from robustlit.commands.layout import CHECKPOINTS
 from robustlit.commands.train import train
-from robustlit.config.study import Entry, Study
+from robustlit.config.study import RecipeRuns, Study
 from robustlit.data import load_test_set
 from robustlit.evaluation.evaluator import Evaluator
 from robustlit.evaluation.options import with_noise_of
@@ -32,7 +32,7 @@ def run_study(study: Study) -> list[Report]:
     return list(reports.values())
 
 
-def _check_test_sets(entry: Entry) -> None:
+def _check_test_sets(entry: RecipeRuns) -> None:
     """A missing shift must show now, and not after hours of training."""
     assert entry.training.method
     card = Card(sigma=entry.training.method.noise(entry.training.threat))

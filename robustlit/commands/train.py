@@ -123,7 +123,7 @@ def _pinned(config: Config) -> Config:
     data = pin_splits(config.data, seed=config.seed)
     if data.path:
         data = data.model_copy(update={"path": str(Path(data.path).expanduser().resolve())})
-    claims = tuple(claim.pinned(data=data.name or data.path, threat=config.threat) for claim in config.claims)
+    claims = tuple(claim.pinned(data=data.title, threat=config.threat) for claim in config.claims)
     pinned = config.model_copy(update={"data": data, "claims": claims})
     return with_noise_of(Card(sigma=config.method.noise(config.threat)), pinned)
 
