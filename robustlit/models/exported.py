@@ -8,11 +8,15 @@ from torch.export import ExportedProgram
 from torch.export.passes import move_to_device_pass
 
 from robustlit.errors import InputError
-from robustlit.models.lifting import as_plain_layers
 from robustlit.plugins.importing import blamed_on
 from robustlit.settings.model import Shape
 from robustlit.torch_private import is_operator, schema_of
 from robustlit.watching import by_name
+
+_RESHAPES = ("flatten", "view", "reshape")
+_ON_IMAGES = ("conv2d", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d")
+# A program whose dropout or batch norm is in training mode has been refused before these are looked at.
+_ON_ROWS = ("linear", "batch_norm", "dropout", "feature_dropout", "contiguous")
 
 
 class ExportedNetwork(nn.Module):
@@ -33,19 +37,70 @@ class ExportedNetwork(nn.Module):
 
 
 def network_of(program: ExportedProgram) -> nn.Module:
-    """Plain ``torch.nn`` layers where the program has only those, so that it can be certified; else the graph."""
     example = _example_input(program)
     if len(program.graph_signature.user_outputs) != 1:
         raise InputError("the exported program must return one tensor of logits, and nothing else")
     with blamed_on("cannot use the exported program"):
         graph = _portable(move_to_device_pass(program, "cpu").module(check_guards=False))
-        return as_plain_layers(graph) or ExportedNetwork(graph, batch_sizes=_batch_sizes(program), dtype=example.dtype)
+        if _free_batch_size(graph):
+            return ExportedNetwork(graph.float(), batch_sizes=range(1, 2**31), dtype=torch.float32)
+        return ExportedNetwork(graph, batch_sizes=_batch_sizes(program), dtype=example.dtype)
 
 
 def input_shape(program: ExportedProgram) -> Shape:
     """The size of the example images, also where the program takes other sizes."""
     _, channels, height, width = map(_traced, _example_input(program).shape)
     return channels, height, width
+
+
+def _free_batch_size(module: fx.GraphModule) -> bool:
+    """Let the graph take a whole batch at once, if each of its operators acts on each image alone."""
+    varying, reshapes = set(module.graph.find_nodes(op="placeholder")), []
+    for node in module.graph.nodes:
+        if node.op != "call_function" or varying.isdisjoint(node.all_input_nodes):
+            continue
+        if _name(node) == "sym_size" and all(_name(user) in _RESHAPES for user in node.users):
+            continue
+        if not _keeps_images_apart(node, varying):
+            return False
+        varying.add(node)
+        reshapes += [node] if _name(node) in _RESHAPES else []
+    for node in reshapes:
+        node.target, node.args, node.kwargs = torch.ops.aten.flatten.using_ints, (node.args[0], 1), {}
+    module.recompile()
+    return True
+
+
+def _keeps_images_apart(node: fx.Node, varying: set[fx.Node]) -> bool:
+    """Whether the result has a row for each image, from that image alone, as each of the ``varying`` nodes has."""
+    if not is_operator(node.target) or not isinstance(result := node.meta.get("val"), Tensor):
+        return False
+    operands: list[fx.Node] = []
+    fx.node.map_arg((node.args, node.kwargs), operands.append)
+    name, (source, *others) = _name(node), operands
+    if torch.Tag.pointwise in node.target.tags and (source in varying or not schema_of(node.target).is_mutable):
+        # A constant must not have a row for each image of the traced batch.
+        values = [(operand in varying, operand.meta.get("val")) for operand in operands]
+        return all(
+            isinstance(value, Tensor) and (value.ndim == result.ndim if varies else _is_shared(value, result))
+            for varies, value in values
+        )
+    if not varying.isdisjoint(others):
+        return False
+    given = source.meta["val"]
+    if name in _RESHAPES:
+        return result.ndim == 2 and str(result.shape[0]) == str(given.shape[0])
+    if name == "mean":
+        return all(axis % given.ndim for axis in by_name(node.target, node.args, node.kwargs).get("dim") or (0,))
+    return (name in _ON_ROWS and given.ndim > 1) or (name in _ON_IMAGES and given.ndim == 4)
+
+
+def _is_shared(constant: Tensor, result: Tensor) -> bool:
+    return constant.ndim < result.ndim or str(constant.shape[0]) == "1"
+
+
+def _name(node: fx.Node) -> str:
+    return node.target.overloadpacket.__name__.removesuffix("_") if is_operator(node.target) else ""
 
 
 def _batch_sizes(program: ExportedProgram) -> range:

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import robustlit
 from robustlit.models import build_network
-from robustlit.models.exported import ExportedNetwork
 from robustlit.settings.model import ModelSettings
 
 
@@ -52,11 +52,18 @@ class Aliased(nn.Module):
         return self.fc(flat)
 
 
+class Folded(nn.Module):
+    """Its reshapes have the batch size built in, and do not keep a row for each image."""
+
+    def forward(self, x):
+        return x.reshape(x.size(0) * 8, 8).mean(1).view(x.size(0), 8)
+
+
 @pytest.fixture
 def export(tmp_path):
-    def export(network, batch=2, dynamic=None):
+    def export(network, batch=2, dynamic=None, dtype=torch.float32):
         program = torch.export.export(
-            network, (torch.rand(batch, 1, 8, 8),), dynamic_shapes=dynamic and ({0: dynamic},)
+            network, (torch.rand(batch, 1, 8, 8, dtype=dtype),), dynamic_shapes=dynamic and ({0: dynamic},)
         )
         torch.export.save(program, tmp_path / "model.pt2")
         return tmp_path / "model.pt2"
@@ -74,6 +81,8 @@ def export(tmp_path):
         (Unusual, 2, torch.export.Dim.DYNAMIC),
         (Unusual, 4, torch.export.Dim("batch", min=3, max=5)),
         (Aliased, 2, None),
+        (Folded, 1, None),
+        (Folded, 2, None),
     ],
 )
 def test_an_exported_program_gives_the_same_logits_and_gradients_at_any_batch_size(kind, batch, dynamic, export, load):
@@ -81,7 +90,7 @@ def test_an_exported_program_gives_the_same_logits_and_gradients_at_any_batch_si
     loaded = load(export(original, batch, dynamic), trust=True)
     network = loaded.network.train().eval()
     assert loaded.card.shape == (1, 8, 8)
-    assert isinstance(network, ExportedNetwork) == (kind is not Usual)
+    assert network.batch_sizes == range(1, 2**31) or kind not in (Usual, Aliased)
     for size in (1, 2, 7):
         images = torch.rand(size, 1, 8, 8, requires_grad=True)
         ours, theirs = network(images), original(images)
@@ -90,11 +99,22 @@ def test_an_exported_program_gives_the_same_logits_and_gradients_at_any_batch_si
     assert network.to("meta")(images.to("meta")).device.type == "meta"
 
 
-def test_an_exported_resnet_comes_back_as_plain_layers(export, load, images):
-    original = build_network(ModelSettings(name="resnet20"), shape=(1, 8, 8), classes=3).eval()
-    network = load(export(original), trust=True, mean=0.5).network
-    assert sum(isinstance(layer, nn.Conv2d) for layer in network.modules()) == 21
-    torch.testing.assert_close(network(images), original(images - 0.5))
+@pytest.mark.parametrize(("name", "batch", "dtype"), [("resnet20", 1, torch.float32), ("mlp", 3, torch.float64)])
+def test_an_exported_network_takes_whole_batches_and_is_certified_as_the_original(name, batch, dtype, export, load):
+    torch.manual_seed(0)
+    original, images = (
+        build_network(ModelSettings(name=name), shape=(1, 8, 8), classes=3).eval(),
+        torch.rand(8, 1, 8, 8),
+    )
+    network = load(export(original.to(dtype), batch, dtype=dtype), trust=True, mean=0.5).network
+    assert network.body.batch_sizes == range(1, 2**31)
+    torch.testing.assert_close(logits := network(images), original.float()(images - 0.5))
+    options = {"model": {"mean": 0.5}, "threat": {"eps": 1e-6}, "certify": "ibp", "attack": "none"}
+    ours, theirs = (
+        robustlit.evaluate(one, (images, logits.argmax(1)), normalised=False, **options) for one in (network, original)
+    )
+    assert ours.metrics["clean/certified_accuracy"].value == theirs.metrics["clean/certified_accuracy"].value
+    assert name != "mlp" or ours.metrics["clean/certified_accuracy"].value == 1
 
 
 @pytest.mark.parametrize("layer", [nn.Dropout(), nn.BatchNorm2d(1)])
