@@ -1,7 +1,5 @@
 """ImageNet-C's four blurs."""
 
-from __future__ import annotations
-
 import cv2
 import numpy as np
 import torch

@@ -1,7 +1,5 @@
 """Contrast, elastic warps, pixelation and JPEG."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 import cv2

@@ -5,8 +5,6 @@ a whole grey level once truncated. So filters take whole numbers and fixed-point
 order, with or without fused multiply-adds. Elsewhere generators keep to single elementwise operations.
 """
 
-from __future__ import annotations
-
 import math
 from functools import lru_cache
 from typing import Literal

@@ -1,7 +1,5 @@
 """Corruptions and perturbations by name."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from typing import NamedTuple, get_args
 

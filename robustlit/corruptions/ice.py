@@ -4,8 +4,6 @@ Each sheet is feathery crystals over cloudy glass. Its tint, and its contrast in
 kind of photograph; no pixel comes from one.
 """
 
-from __future__ import annotations
-
 from functools import cache, lru_cache
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The corruptions that only MNIST-C has (Mu and Gilmer, 2019). Lengths are published for 28 pixels."""
 
-from __future__ import annotations
-
 import math
 from itertools import pairwise
 

@@ -1,7 +1,5 @@
 """Noise that is independent for every pixel and channel."""
 
-from __future__ import annotations
-
 from functools import lru_cache
 
 import numpy as np

@@ -1,7 +1,5 @@
 """ImageNet-P's ten sequences (Hendrycks and Dietterich, 2019). Each yields (N, C, H, W) frames in order."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple

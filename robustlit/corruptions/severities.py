@@ -3,8 +3,6 @@
 Each row holds five severities, and each entry the arguments of the generator of that name, in order.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Literal
 

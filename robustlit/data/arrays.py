@@ -1,7 +1,5 @@
 """Image sets over arrays, in memory or mapped from a file."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
@@ -121,7 +119,7 @@ def array_set(
     if given.shape[:1] != pixels.shape[:1]:
         raise InputError(f"{name} has {len(pixels):,} images, but labels of shape {given.shape}")
     positions, names = read_labels(given, classes, name)
-    found = ImageSet(reader, positions, torch.arange(len(pixels)), names, reader.shape, reader.digest, {"name": name})
+    found = ImageSet(reader, positions, torch.arange(len(pixels)), names, reader.shape, {"name": name})
     by_name = classes is None and are_names(given)
     return replace(found, naming="sorted" if by_name else "listed", depth=depth_of(levels, reader.white))
 

@@ -5,13 +5,19 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from robustlit.data.imageset import ImageSet
-from robustlit.data.names import CIFAR10, FASHION_MNIST, are_wnids, wnids
 from robustlit.errors import InputError, nearest
+from robustlit.settings.catalogue import wnids
+
+Images = TypeVar("Images", bound=ImageSet)
+# In the order of the published labels.
+CIFAR10: tuple[str, ...] = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+FASHION = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 
 
 def numbered(count: int) -> tuple[str, ...]:
@@ -56,7 +62,7 @@ def find_names(names: Iterable[str], classes: Sequence[str]) -> list[int]:
     return [exact.get(composed(name), loose.get(_fold(name), -1)) for name in names]
 
 
-def match_classes(images: ImageSet, classes: Sequence[str] | None, *, by_position: bool = False) -> ImageSet:
+def match_classes(images: Images, classes: Sequence[str] | None, *, by_position: bool = False) -> Images:
     """Relabel the set so that a label is a position in ``classes``. An image of any other class is refused."""
     if classes is None or tuple(classes) == images.classes:
         return images
@@ -86,7 +92,7 @@ def _correspondence(images: ImageSet, target: tuple[str, ...], *, by_position: b
     if len(own) == len(target) and max(by_name) < 0:
         if _are_positions(in_order(own) if images.order else own) and not are_numbers(target):
             return in_place, "the labels have no names, and were taken as positions among the model's classes"
-        if _are_positions(target) and own in (CIFAR10, FASHION_MNIST):
+        if _are_positions(target) and own in (CIFAR10, FASHION):
             return in_place, "the model's classes have no names, and were taken to be in the set's published order"
     return by_name, None
 
@@ -110,6 +116,11 @@ def _is_imagenet_by_another_name(classes: tuple[str, ...]) -> bool:
 
 def _fold(name: str) -> str:
     return str(int(name)) if are_numbers([name]) else re.sub(r"[\s_]+", " ", composed(name).casefold()).strip()
+
+
+def are_wnids(names: tuple[str, ...]) -> bool:
+    """Whether each name is one of ImageNet-1k's."""
+    return set(names) <= set(wnids())
 
 
 def are_numbers(names: Iterable[str]) -> bool:

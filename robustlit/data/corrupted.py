@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
 from robustlit.data.arrays import array_set
-from robustlit.data.classes import in_order, numbered, positions_of
-from robustlit.data.decoding import FileReader, find_whites, is_image, survey
+from robustlit.data.classes import CIFAR10, in_order, numbered, positions_of
+from robustlit.data.decoding import is_image, read_files
 from robustlit.data.downloads import locate
-from robustlit.data.geometry import Preprocessing
+from robustlit.data.geometry import AS_IT_IS, Preprocessing
+from robustlit.data.identity import own_size
 from robustlit.data.imageset import ImageSet
-from robustlit.data.matching import AS_IT_IS, match_to_model
-from robustlit.data.names import CIFAR10, are_wnids
+from robustlit.data.matching import match_to_model
 from robustlit.data.npz import map_npy
 from robustlit.data.scale import Scale
 from robustlit.data.storage import Folder, is_stray, reading
@@ -151,8 +151,7 @@ def _cifar_c(folder: Path, clean: ImageSet, scale: Scale) -> Sets:
         whole = array_set(map_npy(file), labels, classes=classes, name=str(file), scale=scale)
         first = whole.subset(slice(count)).with_origin(name=name, path=str(file), split="test")
         for severity in _SEVERITIES:
-            block = _Block(whole, (severity - 1) * count)
-            sets[file.stem, severity] = replace(first, read=block, digest=block.digest)
+            sets[file.stem, severity] = replace(first, read=_Block(whole, (severity - 1) * count))
     return sets
 
 
@@ -160,24 +159,25 @@ def _imagenet_c(folders: dict[str, Path], scale: Scale) -> Sets:
     places = {(name, level): folder / str(level) for name, folder in folders.items() for level in _SEVERITIES}
     places = {key: place for key, place in places.items() if place.is_dir()}
     sets = {}
-    listings: dict[tuple[str, ...], tuple[tuple[str, ...], Tensor, tuple[str, ...], Tensor]] = {}
     with progress_bar("listing corrupted sets", total=len(places), unit="set") as bar:
         for key, place in places.items():
-            store = Folder(place)
-            if not (files := tuple(name for name in store.names() if is_image(name) and "/" in name)):
-                raise InputError(f"{place} is empty: it holds no class folders with images")
-            if files not in listings:  # every set lists the same 50,000 names, which are kept once
-                labels, classes = positions_of([file.partition("/")[0] for file in files], None, str(place))
-                labels, order = labels.sort(stable=True)
-                listings[files] = tuple(files[row] for row in order.tolist()), labels, classes, torch.arange(len(files))
-            files, labels, classes, indices = listings[files]
-            found = survey(store, files, most=8)
-            reader = FileReader(
-                store, files, found, find_whites(store, found, scale), AS_IT_IS, imagenet=are_wnids(classes)
-            )
-            if reader.survey.size is None:
+            images = read_files(Folder(place), *files_in_classes(place, is_image), scale, surveyed=8)
+            if own_size(images) is None:
                 raise InputError(f"{place} has images of mixed sizes, which no published corrupted set has")
-            origin = {"name": "imagenet_c", "path": str(place), "split": "test", "pixel_for_pixel": True}
-            sets[key] = ImageSet(reader, labels, indices, classes, reader.survey.shape, reader.digest, origin)
+            sets[key] = images.with_origin(name="imagenet_c", split="test", pixel_for_pixel=True)
             bar.update()
     return sets
+
+
+def files_in_classes(place: Path, wanted: Callable[[str], bool]) -> tuple[tuple[str, ...], Tensor, tuple[str, ...]]:
+    """The files in a folder of classes, their labels, and the classes."""
+    if not (files := tuple(name for name in Folder(place).names() if wanted(name) and "/" in name)):
+        raise InputError(f"{place} is empty: it holds no class folders with images")
+    return _labelled(files)
+
+
+@lru_cache(maxsize=1)  # every set lists the same 50,000 names, which are kept once
+def _labelled(files: tuple[str, ...]) -> tuple[tuple[str, ...], Tensor, tuple[str, ...]]:
+    labels, classes = positions_of([file.partition("/")[0] for file in files], None, "")
+    labels, order = labels.sort(stable=True)
+    return tuple(files[row] for row in order.tolist()), labels, classes

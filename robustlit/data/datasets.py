@@ -16,10 +16,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from robustlit.data.arrays import array_set, as_array, has_channels_last
 from robustlit.data.imageset import ImageSet, Splits, images_and_labels
-from robustlit.data.names import split_named
 from robustlit.data.normalised import Denormaliser
 from robustlit.data.pictures import plain_image
 from robustlit.data.scale import Scale
+from robustlit.data.splits import split_named
 from robustlit.errors import InputError
 from robustlit.modes import seeded_globally
 from robustlit.plugins.importing import blamed_on, import_function

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from hashlib import sha256
 from statistics import median_low
 from typing import NamedTuple
 
@@ -13,13 +12,14 @@ import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
+from robustlit.data.classes import are_wnids
 from robustlit.data.digests import Listing
-from robustlit.data.geometry import Preprocessing, Shape, padded, plan_crop, with_channels
+from robustlit.data.geometry import AS_IT_IS, Preprocessing, Shape, padded, plan_crop, with_channels
+from robustlit.data.imageset import ImageSet, short_hash
 from robustlit.data.pictures import MAX_PIXELS, opened, storage_of, stored_values, without_pillow_warnings
 from robustlit.data.scale import Levels, Scale, Storage, check_range, depth_of
 from robustlit.data.storage import Store
 from robustlit.errors import InputError
-from robustlit.settings.data import Depth
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
@@ -43,26 +43,20 @@ class Survey(NamedTuple):
     lossless: bool
 
 
-class Whites(NamedTuple):
-    """The value of white in each kind of file that a survey met."""
-
-    found: Mapping[Storage, int]
-    scale: Scale
-    """For a file of another kind."""
-    depth: Depth | None
-
-
 @dataclass(frozen=True, eq=False)
 class FileReader:
     store: Store
     names: tuple[str, ...]
     survey: Survey
-    whites: Whites
-    to: Preprocessing
+    whites: Mapping[Storage, int]
+    """The value of white in each kind of file that the survey met."""
+    scale: Scale
+    """For a file of another kind."""
     imagenet: bool = False
     """Ignore EXIF rotation and transparency, as the loaders behind every published ImageNet figure do."""
     labelling: str = ""
     """A hash of the files' classes: a file that moves to another class may keep its place in the order."""
+    to: Preprocessing = AS_IT_IS
 
     def __call__(self, indices: Tensor) -> Tensor:
         shape = self.to.shape or self.survey.shape
@@ -81,18 +75,18 @@ class FileReader:
         return images
 
     def digest(self, needed: Tensor | None = None) -> str:
-        reading = (self.to, self.survey.shape, dict(self.whites.found), self.imagenet, self.labelling)
-        return sha256(repr((reading, Listing(self.store, self.names).digest(needed))).encode()).hexdigest()
+        reading = (self.to, self.survey.shape, dict(self.whites), self.imagenet, self.labelling)
+        return short_hash(reading, Listing(self.store, self.names).digest(needed))
 
     def original(self, name: str) -> Image.Image | np.ndarray:
         """A file at its own size: an 8-bit image, or (H, W, C) floats in [0, 1]."""
         storage, values = stored_values(self.store, name, as_shown=not self.imagenet)
-        white = self.whites.found.get(storage)
+        white = self.whites.get(storage)
         if storage == "uint8" and white in (None, 255):
             return values
         path, pixels = f"{self.store.path}/{name}", np.atleast_3d(np.asarray(values, np.float32))
         levels = _levels(storage, pixels)
-        check_range(levels, white := white or self.whites.scale.white(levels, path), path)
+        check_range(levels, white := white or self.scale.white(levels, path), path)
         pixels = (pixels / white).clip(0, 1)
         return pixels[..., :3] * pixels[..., 3:] + (1 - pixels[..., 3:]) if pixels.shape[2] == 4 else pixels
 
@@ -123,7 +117,33 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(SUFFIXES)
 
 
-def survey(store: Store, names: Sequence[str], *, most: int = _SURVEYED) -> Survey:
+def read_files(
+    store: Store,
+    names: tuple[str, ...],
+    labels: Tensor,
+    classes: tuple[str, ...],
+    scale: Scale,
+    *,
+    other_splits: Sequence[Sequence[str]] = (),
+    surveyed: int = _SURVEYED,
+    labelling: str = "",
+) -> ImageSet:
+    """A set of which only a few files are read now. ``other_splits`` are its other files, which share its scale."""
+
+    def others() -> Iterator[Levels]:
+        return (levels for split in other_splits for levels in _sampled_levels(store, _survey(store, split), scale))
+
+    found = _survey(store, names, most=surveyed)
+    own = list(_sampled_levels(store, found, scale))
+    whites = {levels.storage: scale.white(levels, str(store.path), others) for levels in own}
+    depth = next(filter(None, (depth_of(levels, whites[levels.storage]) for levels in own)), None)
+    reader = FileReader(store, names, found, whites, scale, are_wnids(classes), labelling)
+    return ImageSet(
+        reader, labels, torch.arange(len(names)), classes, found.shape, {"path": str(store.path)}, depth=depth
+    )
+
+
+def _survey(store: Store, names: Sequence[str], *, most: int = _SURVEYED) -> Survey:
     """Read the headers of up to ``most`` evenly spread files."""
     sizes, colour, lossless, examples = [], False, True, defaultdict(list)
     with without_pillow_warnings():
@@ -138,18 +158,6 @@ def survey(store: Store, names: Sequence[str], *, most: int = _SURVEYED) -> Surv
     side = min(median_low(map(min, sizes)), _LARGEST_COMMON_SIDE)
     height, width = size if size and max(size) <= _LARGEST_KEPT_SIDE else (side, side)
     return Survey((3 if colour else 1, height, width), size, colour, dict(examples), lossless)
-
-
-def find_whites(store: Store, found: Survey, scale: Scale, other_splits: Sequence[Sequence[str]] = ()) -> Whites:
-    """``other_splits`` are the names of the set's other files, which share its scale."""
-
-    def others() -> Iterator[Levels]:
-        return (levels for names in other_splits for levels in _sampled_levels(store, survey(store, names), scale))
-
-    own = list(_sampled_levels(store, found, scale))
-    whites = {levels.storage: scale.white(levels, str(store.path), others) for levels in own}
-    depths = filter(None, (depth_of(levels, whites[levels.storage]) for levels in own))
-    return Whites(whites, scale, next(depths, None))
 
 
 def _sampled_levels(store: Store, found: Survey, scale: Scale) -> Iterator[Levels]:

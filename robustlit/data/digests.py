@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from hashlib import blake2b, sha256
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -21,11 +20,6 @@ LARGE_FILES = 20_000
 _SPREAD = 256
 _THREADED_FROM_BYTES = 2**14
 _CLOCK_TICK_NS = 20_000_000
-
-
-class Digest(Protocol):
-    def __call__(self, needed: Tensor | None = None, /) -> str:
-        """A hash of all the content. Given the indices that are ``needed``, a large set on disk reads few others."""
 
 
 def key_of(content: bytes) -> int:

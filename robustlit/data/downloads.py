@@ -14,7 +14,7 @@ from filelock import FileLock
 from robustlit.errors import InputError
 from robustlit.files import replacing
 from robustlit.progress import progress_bar
-from robustlit.settings.catalogue import CATALOGUE, Remote
+from robustlit.settings.catalogue import CATALOGUE
 
 _TIMEOUT_SECONDS = 60
 
@@ -37,7 +37,7 @@ def locate(name: str, root: str, *, download: bool, fill: Callable[[Path], None]
                 draft.mkdir()
                 if fill:
                     fill(draft)
-                for file in [_fetch(remote, archives) for remote in CATALOGUE[name].remotes]:
+                for file in [_fetch(url, checksum, archives) for url, checksum in CATALOGUE[name].files.items()]:
                     _unpack(file, draft)
                 (draft / folder.name if (draft / folder.name).is_dir() else draft).rename(folder)
             finally:
@@ -49,14 +49,14 @@ def locate(name: str, root: str, *, download: bool, fill: Callable[[Path], None]
     return folder
 
 
-def _fetch(remote: Remote, folder: Path) -> Path:
-    if (target := folder / remote.url.partition("?")[0].rpartition("/")[2]).is_file():
+def _fetch(url: str, checksum: str, folder: Path) -> Path:
+    if (target := folder / url.partition("?")[0].rpartition("/")[2]).is_file():
         return target
-    algorithm, _, expected = (remote.checksum or "sha256:").partition(":")
+    algorithm, _, expected = (checksum or "sha256:").partition(":")
     state = hashlib.new(algorithm, usedforsecurity=False)
     with replacing(target) as draft:
         with (
-            urlopen(remote.url, timeout=_TIMEOUT_SECONDS) as response,
+            urlopen(url, timeout=_TIMEOUT_SECONDS) as response,
             draft.open("wb") as file,
             progress_bar(target.name, total=response.length, unit="B") as bar,
         ):
@@ -65,7 +65,7 @@ def _fetch(remote: Remote, folder: Path) -> Path:
                 bar.update(file.write(chunk))
         if expected and state.hexdigest() != expected:
             got = f"{draft.stat().st_size:,} bytes with the {algorithm} checksum {state.hexdigest()}"
-            raise InputError(f"{remote.url} sent {got}, not {expected}; nothing was kept")
+            raise InputError(f"{url} sent {got}, not {expected}; nothing was kept")
     return target
 
 

@@ -9,15 +9,13 @@ from hashlib import sha256
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-import torch
-
-from robustlit.data.classes import composed, find_names, in_order, positions_of
-from robustlit.data.decoding import FileReader, find_whites, is_image, survey
+from robustlit.data.classes import are_wnids, composed, find_names, in_order, positions_of
+from robustlit.data.decoding import is_image, read_files
 from robustlit.data.geometry import Preprocessing
 from robustlit.data.imageset import ImageSet, Splits
 from robustlit.data.matching import fit
-from robustlit.data.names import are_wnids, split_named
 from robustlit.data.scale import UNSTATED, Scale
+from robustlit.data.splits import split_named
 from robustlit.data.storage import Store
 from robustlit.errors import InputError
 
@@ -68,7 +66,7 @@ def file_set(
     notes: Sequence[str] = (),
     scale: Scale = UNSTATED,
 ) -> ImageSet:
-    """A set over one split's files, ordered by class and then by name, of which only a few are read now."""
+    """A set over one split's files, ordered by class and then by name."""
     entries = splits[split]
     if _is_cinic(store, entries):
         kept = [entry for entry in entries if not _FROM_CIFAR.search(entry.file)]
@@ -76,22 +74,17 @@ def file_set(
         if not (entries := kept):
             raise InputError(f"{store.path} is empty once the images that CINIC-10 took from CIFAR-10 are dropped")
     entries = sorted(entries)
-    labels, _ = positions_of([entry.label for entry in entries], classes, str(store.path))
-    labels, order = labels.sort(stable=True)
+    labels, order = positions_of([entry.label for entry in entries], classes, str(store.path))[0].sort(stable=True)
     names = tuple(entries[row].file for row in order.tolist())
     labelling = sha256(ascii((classes, labels.tolist())).encode()).hexdigest()
-    found = survey(store, names)
     others = [[entry.file for entry in listed] for other, listed in splits.items() if other != split and listed]
-    reader = FileReader(
-        store, names, found, find_whites(store, found, scale, others), Preprocessing(), are_wnids(classes), labelling
-    )
-    origin: dict[str, object] = {"name": store.path.stem, "path": str(store.path), "split": split, "notes": list(notes)}
-    if reader.imagenet and re.fullmatch("[1-5]", store.path.name):  # one severity of ImageNet-C
-        origin["pixel_for_pixel"] = True
+    images = read_files(store, names, labels, classes, scale, other_splits=others, labelling=labelling)
+    images = replace(images, naming="sorted").with_origin(name=store.path.stem, split=split).noting(*notes)
+    if are_wnids(classes) and re.fullmatch("[1-5]", store.path.name):  # one severity of ImageNet-C
+        images = images.with_origin(pixel_for_pixel=True)
     if _GTSRB_SHOT.search(names[0]):
-        origin["block"] = _GTSRB_TRACK
-    images = ImageSet(reader, labels, torch.arange(len(names)), classes, reader.survey.shape, reader.digest, origin)
-    return fit(replace(images, naming="sorted", depth=reader.whites.depth), Preprocessing(images.shape))
+        images = images.with_origin(block=_GTSRB_TRACK)
+    return fit(images, Preprocessing(images.shape))
 
 
 def _check_classes(store: Store, entries: dict[str, list[LabelledFile]], names: list[str]) -> None:

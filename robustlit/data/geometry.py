@@ -27,6 +27,9 @@ class Preprocessing(NamedTuple):
         return f"Preprocessing(shape={self.shape}, resize={self.resize}, interpolation={self.interpolation!r}{frame})"
 
 
+AS_IT_IS = Preprocessing()
+
+
 class Crop(NamedTuple):
     """The size to resize an image to, and the corner of the part to keep, which is negative where it is padded."""
 

@@ -24,7 +24,7 @@ def pixel_keys(images: ImageSet) -> np.ndarray:
         return Listing(reader.store, reader.names).keys(
             images.indices.tolist(),
             lambda name: _pixel_key(reader.original(name)),
-            kind=repr((reader.whites, reader.imagenet)),
+            kind=repr((reader.whites, reader.scale, reader.imagenet)),
         )
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from hashlib import sha256
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 
-from robustlit.data.digests import Digest
 from robustlit.errors import InputError
 from robustlit.seeding import generator_for
 from robustlit.settings.data import Depth, HeldOut, Order
@@ -52,17 +52,31 @@ def _usual_value(batch: Mapping[Any, Any], part: str) -> Any:
     raise InputError(f"cannot tell which are the {part} in a dict with the keys {', '.join(map(str, batch))}; {cure}")
 
 
+class Reader(Protocol):
+    """Picklable, for loader workers."""
+
+    def __call__(self, indices: Tensor) -> Tensor:
+        """(N, C, H, W) float32 images in [0, 1]."""
+
+    def digest(self, needed: Tensor | None = None) -> str:
+        """Changes whenever the images do, and not with where or when they were stored.
+
+        Given the indices that are ``needed``, a large set on disk reads few others.
+        """
+
+
+def short_hash(*parts: object) -> str:
+    return sha256(repr(parts).encode()).hexdigest()
+
+
 @dataclass(frozen=True, eq=False)
 class ImageSet:
-    read: Callable[[Tensor], Tensor]
-    """From indices to (N, C, H, W) float32 images in [0, 1]. Picklable, for loader workers."""
+    read: Reader
     labels: Tensor
     """Positions in ``classes``."""
     indices: Tensor
     classes: tuple[str, ...]
     shape: tuple[int, int, int]
-    digest: Digest
-    """Changes whenever what ``read`` returns does, and not with where or when the images were stored."""
     origin: Mapping[str, Any] = field(default_factory=dict)
     """For the report, as JSON values: ``name``, ``path``, ``split``, and ``notes`` on what was adapted or dropped."""
     competing: tuple[int, ...] | None = None
@@ -80,19 +94,22 @@ class ImageSet:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def digest(self, needed: Tensor | None = None) -> str:
+        return self.read.digest(needed)
+
     def batch(self, rows: Tensor | slice) -> Batch:
         return Batch(self.read(self.indices[rows]), self.labels[rows], self.indices[rows])
 
     def batches(self, size: int) -> Iterator[Batch]:
         return (self.batch(slice(start, start + size)) for start in range(0, len(self), size))
 
-    def subset(self, rows: Tensor | slice) -> ImageSet:
+    def subset(self, rows: Tensor | slice) -> Self:
         return replace(self, labels=self.labels[rows], indices=self.indices[rows])
 
-    def with_origin(self, **origin: Any) -> ImageSet:
+    def with_origin(self, **origin: Any) -> Self:
         return replace(self, origin={**self.origin, **origin})
 
-    def noting(self, *notes: str) -> ImageSet:
+    def noting(self, *notes: str) -> Self:
         """The same set, with more for the report to say about it."""
         return self.with_origin(notes=[*self.origin.get("notes", ()), *notes])
 
@@ -101,7 +118,7 @@ class ImageSet:
         """What messages call the set."""
         return str(self.origin.get("path") or self.origin.get("name") or "the set")
 
-    def sample(self, limit: int | None, *, seed: int) -> ImageSet:
+    def sample(self, limit: int | None, *, seed: int) -> Self:
         """A seeded sample in the set's own order. A smaller sample lies inside a larger one."""
         if limit is None or limit >= len(self):
             return self

@@ -17,7 +17,6 @@ from robustlit.data.folders import LabelledFile, file_set
 from robustlit.data.geometry import Preprocessing
 from robustlit.data.imageset import ImageSet, Splits
 from robustlit.data.matching import fit
-from robustlit.data.names import ASSETS
 from robustlit.data.paths import open_path
 from robustlit.data.splits import split_off
 from robustlit.data.storage import Folder
@@ -99,7 +98,7 @@ def _torchvision_set(name: str, root: Path, split: str, *, download: bool) -> An
 
 
 def _digits(split: str) -> ImageSet:
-    return open_path(ASSETS / "digits.npz")[split]().with_origin(path=None)
+    return open_path(Path(__file__).parent / "assets" / "digits.npz")[split]().with_origin(path=None)
 
 
 def _badges(split: str) -> ImageSet:

@@ -4,11 +4,11 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from robustlit.data.classes import find_names, match_classes, numbered
+from robustlit.data.classes import are_wnids, find_names, match_classes, numbered
 from robustlit.data.decoding import FileReader
 from robustlit.data.imageset import ImageSet
-from robustlit.data.names import are_wnids, wnids
 from robustlit.errors import InputError
+from robustlit.settings.catalogue import wnids
 
 _TITLES = {"imagenet_a": "ImageNet-A", "imagenet_r": "ImageNet-R"}
 _IMAGENET_FILE = re.compile(r"ILSVRC2012_|n\d{8}_\d+\.")

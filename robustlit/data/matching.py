@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from hashlib import sha256
 
 from torch import Tensor
 
 from robustlit.data.classes import match_classes
 from robustlit.data.decoding import FileReader
-from robustlit.data.geometry import Preprocessing, fit_tensor
-from robustlit.data.imageset import ImageSet
+from robustlit.data.geometry import AS_IT_IS, Preprocessing, fit_tensor
+from robustlit.data.imageset import ImageSet, short_hash
 from robustlit.errors import InputError
 
-AS_IT_IS = Preprocessing()
 _SIZE_NOTE, _CHANNEL_NOTE = "images of ", "the channels "
 _IMAGENET_CROP, _IMAGENET_RESIZE = (224, 224), 256
 
@@ -26,7 +24,7 @@ class _Fitted:
         return fit_tensor(self.source.read(indices), self.to)
 
     def digest(self, needed: Tensor | None = None) -> str:
-        return sha256(repr((self.source.digest(needed), self.to)).encode()).hexdigest()
+        return short_hash(self.source.digest(needed), self.to)
 
 
 def unfitted(images: ImageSet) -> ImageSet:
@@ -85,7 +83,7 @@ def fit(images: ImageSet, to: Preprocessing) -> ImageSet:
     if own_channels != channels:
         change = "from colour to grey" if channels == 1 else "from grey to colour"
         images = images.noting(f"{_CHANNEL_NOTE}were converted {change}")
-    return replace(images, read=reader, digest=reader.digest, shape=(channels, rows, columns))
+    return replace(images, read=reader, shape=(channels, rows, columns))
 
 
 def _resizing(to: Preprocessing) -> str:

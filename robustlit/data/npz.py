@@ -14,8 +14,8 @@ from numpy.lib import format as npy
 from robustlit.data.arrays import are_names, array_set, levels_of, read_labels
 from robustlit.data.classes import check_names, in_order
 from robustlit.data.imageset import ImageSet, Splits
-from robustlit.data.names import SPLIT_WORDS
 from robustlit.data.scale import UNSTATED, Levels, Scale
+from robustlit.data.splits import SPLIT_WORDS
 from robustlit.data.storage import reading
 from robustlit.errors import InputError
 

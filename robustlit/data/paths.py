@@ -4,10 +4,10 @@ from functools import partial
 from pathlib import Path
 
 from robustlit.data.arrays import from_arrays
+from robustlit.data.classes import CIFAR10
 from robustlit.data.decoding import is_image
 from robustlit.data.folders import open_folders
 from robustlit.data.imageset import ImageSet, Splits
-from robustlit.data.names import CIFAR10
 from robustlit.data.npz import array_splits, map_npy, open_npz
 from robustlit.data.scale import UNSTATED, Scale
 from robustlit.data.storage import Archive, Folder, reading

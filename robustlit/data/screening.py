@@ -13,10 +13,10 @@ from robustlit.data.identity import input_keys, own_size, pixel_keys
 from robustlit.data.imageset import ImageSet
 from robustlit.data.known import open_known
 from robustlit.data.matching import fit
-from robustlit.data.names import split_named
 from robustlit.data.paths import open_path
 from robustlit.data.record import holdout, is_related, recognise
 from robustlit.data.scale import Scale
+from robustlit.data.splits import split_named
 from robustlit.errors import InputError
 from robustlit.settings.catalogue import DEFAULT_ROOT, KNOWN_SETS
 from robustlit.settings.data import HeldOut

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from hashlib import sha256
 from importlib.metadata import version
 
 import torch
@@ -11,10 +10,10 @@ from torch import Tensor
 
 from robustlit.data.augment import Augmentation
 from robustlit.data.classes import find_names
-from robustlit.data.geometry import Preprocessing
-from robustlit.data.imageset import ImageSet
+from robustlit.data.geometry import AS_IT_IS, Preprocessing
+from robustlit.data.imageset import ImageSet, short_hash
 from robustlit.data.loading import open_test_split
-from robustlit.data.matching import AS_IT_IS, fit
+from robustlit.data.matching import fit
 from robustlit.data.ordering import match_to_clean
 from robustlit.errors import InputError, nearest
 from robustlit.seeding import derive_seed, generator_for
@@ -33,8 +32,7 @@ class _Augmented:
         return self.augmentation(self.source.read(indices), seeds)
 
     def digest(self, needed: Tensor | None = None) -> str:
-        state = (self.source.digest(needed), self.recipe, self.seed, version("albumentations"))
-        return sha256(repr(state).encode()).hexdigest()
+        return short_hash(self.source.digest(needed), self.recipe, self.seed, version("albumentations"))
 
 
 def load_shift(
@@ -51,7 +49,7 @@ def load_shift(
     if shift.augment:
         reader = _Augmented(images, Augmentation(shift.augment), repr(shift.augment), seed)
         steps = ", ".join(str(step.get("name")) for step in shift.augment)
-        images = replace(images, read=reader, digest=reader.digest).with_origin(generated=True)
+        images = replace(images, read=reader).with_origin(generated=True)
         images = images.noting(f"generated with albumentations: {steps}")
     return images
 

@@ -1,5 +1,6 @@
-"""Holding out part of a set: stratified, seeded, and in runs of neighbouring images."""
+"""What people call splits, and holding one out: stratified, seeded, and in runs of neighbouring images."""
 
+import re
 from functools import partial
 from typing import NamedTuple
 
@@ -9,11 +10,22 @@ from robustlit.data.imageset import ImageSet
 from robustlit.seeding import derive_seed
 
 _RUN = 30
+SPLIT_WORDS = {
+    "train": ("train", "training"),
+    "validation": ("val", "valid", "validation", "dev"),
+    "test": ("test", "testing", "eval"),
+}
 
 
 class Parts(NamedTuple):
     rest: ImageSet
     held: ImageSet
+
+
+def split_named(word: str) -> str | None:
+    """The split that a folder or a cell stands for, as in ``Test``, ``val``, ``seg_train`` or ``training_set``."""
+    bare = re.sub(r"set|data|images?|imgs?|split|seg|[\s_-]", "", word.lower())
+    return next((split for split, words in SPLIT_WORDS.items() if bare in words), None)
 
 
 def split_off(images: ImageSet, share: float, *, seed: int, block: int | None = None) -> Parts:

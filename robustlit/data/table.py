@@ -19,8 +19,8 @@ from robustlit.data.classes import composed, in_order
 from robustlit.data.decoding import SUFFIXES, is_image
 from robustlit.data.folders import LabelledFile, file_set
 from robustlit.data.imageset import ImageSet, Splits
-from robustlit.data.names import split_named
 from robustlit.data.scale import Scale
+from robustlit.data.splits import split_named
 from robustlit.data.storage import Folder, reading
 from robustlit.errors import InputError
 

@@ -1,20 +1,17 @@
 """ImageNet-P as it unpacks: a short video of each image under each perturbation."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass, replace
-from hashlib import sha256
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from robustlit.data.classes import match_classes, positions_of
-from robustlit.data.corrupted import by_name, find_folders, published_folder, subfolders
+from robustlit.data.classes import match_classes
+from robustlit.data.corrupted import by_name, files_in_classes, find_folders, published_folder, subfolders
 from robustlit.data.digests import Listing
 from robustlit.data.geometry import Shape, with_channels
-from robustlit.data.imageset import ImageSet
+from robustlit.data.imageset import ImageSet, short_hash
 from robustlit.data.matching import check_published_size
 from robustlit.data.storage import Folder
 from robustlit.errors import InputError
@@ -54,32 +51,18 @@ class _VideoReader:
         return with_channels(pixels / 255, self.shape[0])
 
     def digest(self, needed: Tensor | None = None) -> str:
-        return sha256(repr((self.shape, Listing(self.folder, self.names).digest(needed))).encode()).hexdigest()
+        return short_hash(self.shape, Listing(self.folder, self.names).digest(needed))
 
 
 @dataclass(frozen=True, eq=False)
-class SequenceSet:
-    stills: ImageSet
-    """The first frame of each sequence, with the labels, classes, origin and digest of the whole."""
-    _videos: _VideoReader
+class SequenceSet(ImageSet):
+    """Its images are the first frames."""
 
-    def __len__(self) -> int:
-        return len(self.stills)
-
-    @property
-    def labels(self) -> Tensor:
-        return self.stills.labels
-
-    @property
-    def indices(self) -> Tensor:
-        return self.stills.indices
+    read: _VideoReader
 
     def frames(self, row: int) -> Tensor:
         """(F, C, H, W) float32 in [0, 1], decoded now."""
-        return self._videos.frames(int(self.indices[row]))
-
-    def sample(self, limit: int | None, *, seed: int) -> SequenceSet:
-        return replace(self, stills=self.stills.sample(limit, seed=seed))
+        return self.read.frames(int(self.indices[row]))
 
 
 def load_perturbations(
@@ -90,14 +73,13 @@ def load_perturbations(
     found = by_name(list(find_folders(folder, _holds_videos)))
     if not found:
         raise InputError(f"{folder} holds no perturbation sequences; expected NAME/CLASS/*.mp4")
-    sets, listings = {}, dict[tuple[str, ...], tuple[str, ...]]()
+    sets = {}
     for name, place in found.items():
-        files = tuple(file for file in Folder(place).names() if file.endswith(".mp4") and "/" in file)
-        reader = _VideoReader(Folder(place), listings.setdefault(files, files), clean.shape)
-        labels, classes = positions_of([file.partition("/")[0] for file in files], None, str(place))
+        files, labels, classes = files_in_classes(place, lambda file: file.endswith(".mp4"))
+        reader = _VideoReader(Folder(place), files, clean.shape)
         origin = {"name": "imagenet_p", "path": str(place), "split": "test"}
-        stills = ImageSet(reader, labels, torch.arange(len(files)), classes, clean.shape, reader.digest, origin)
-        sets[name] = SequenceSet(match_classes(stills, clean.classes), reader)
+        videos = SequenceSet(reader, labels, torch.arange(len(files)), classes, clean.shape, origin)
+        sets[name] = match_classes(videos, clean.classes)
         sets[name].frames(0)  # the wrong size is refused before any work
     return sets
 

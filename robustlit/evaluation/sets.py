@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from hashlib import sha256
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from robustlit.corruptions import FAMILIES, corrupt
 from robustlit.data import Batch, ImageSet, Preprocessing, load_corrupted_sets
-from robustlit.data.digests import Digest
+from robustlit.data.imageset import short_hash
 from robustlit.evaluation.plan import Plan
 from robustlit.evaluation.sampling import sample_first, sample_for, stand_ins
 from robustlit.settings.data import SourceSettings
@@ -68,6 +67,8 @@ class NamedSet:
     maker: CorruptionMaker | None = None
     stand_ins: int = 0
     """How many of ``images``, from the last, are outside the sample and there to play a scenario's rare sources."""
+    _digests: dict[bytes, str] = field(default_factory=dict)
+    """Of ``images``. Generated sets share the clean set's."""
 
     @property
     def sample(self) -> ImageSet:
@@ -93,7 +94,9 @@ class NamedSet:
 
     def _digest(self, needed: Tensor) -> str:
         made = (self.maker.family, self.maker.elastic, self.corruption) if self.maker else ()
-        return short_hash(self.images.digest(needed), self.images.shape, self.images.competing, made)
+        if (key := needed.numpy().tobytes()) not in self._digests:
+            self._digests[key] = self.images.digest(needed)
+        return short_hash(self._digests[key], self.images.shape, self.images.competing, made)
 
 
 @dataclass(frozen=True)
@@ -127,7 +130,7 @@ class EvaluationSets:
             chosen = sample_first(chosen, sample, seed)
             extra = stand_ins(() if cap or kind == "corruption" else games, images, chosen, seed=seed)
             labels, indices = torch.cat([chosen.labels, extra.labels]), torch.cat([chosen.indices, extra.indices])
-            chosen = replace(chosen, labels=labels, indices=indices, digest=_remembered(images.digest))
+            chosen = replace(chosen, labels=labels, indices=indices)
             if len(extra):
                 chosen = chosen.noting(f"{len(extra):,} images outside the sample play a scenario's rare sources")
             counts = len(images), len(chosen), len(chosen) * plan.measures
@@ -177,19 +180,3 @@ class EvaluationSets:
     @property
     def corrupted(self) -> list[NamedSet]:
         return [named for named in self.sets if named.corruption]
-
-
-def _remembered(digest: Digest) -> Digest:
-    """Every generated set asks for the clean set's."""
-    known: dict[bytes | None, str] = {}
-
-    def ask(needed: Tensor | None = None) -> str:
-        if (key := None if needed is None else needed.numpy().tobytes()) not in known:
-            known[key] = digest(needed)
-        return known[key]
-
-    return ask
-
-
-def short_hash(*parts: object) -> str:
-    return sha256(repr(parts).encode()).hexdigest()

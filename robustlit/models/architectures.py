@@ -4,8 +4,10 @@ Each is a flat sequence of plain layers, numbered or named as is customary, so t
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
+from math import ceil
 
 from torch import nn
 
@@ -14,51 +16,26 @@ from robustlit.models.layers import ResidualBlock
 from robustlit.settings.model import Shape
 
 
-def small_cnn(shape: Shape, classes: int) -> nn.Sequential:
-    return nn.Sequential(
-        *(nn.Conv2d(shape[0], 16, 4, 2, 1), nn.ReLU()),
-        *(nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()),
-        nn.Flatten(),
-        *(nn.Linear(32 * _quartered_area(shape), 100), nn.ReLU()),
-        nn.Linear(100, classes),
-    )
-
-
-def small_cnn_bn(shape: Shape, classes: int) -> nn.Sequential:
-    return nn.Sequential(
-        *(nn.Conv2d(shape[0], 16, 4, 2, 1), nn.BatchNorm2d(16), nn.ReLU()),
-        *(nn.Conv2d(16, 32, 4, 2, 1), nn.BatchNorm2d(32), nn.ReLU()),
-        nn.Flatten(),
-        *(nn.Linear(32 * _quartered_area(shape), 100), nn.BatchNorm1d(100), nn.ReLU()),
-        nn.Linear(100, classes),
-    )
-
-
-def large_cnn(shape: Shape, classes: int) -> nn.Sequential:
-    return nn.Sequential(
-        *(nn.Conv2d(shape[0], 32, 3, 1, 1), nn.ReLU()),
-        *(nn.Conv2d(32, 32, 4, 2, 1), nn.ReLU()),
-        *(nn.Conv2d(32, 64, 3, 1, 1), nn.ReLU()),
-        *(nn.Conv2d(64, 64, 4, 2, 1), nn.ReLU()),
-        nn.Flatten(),
-        *(nn.Linear(64 * _quartered_area(shape), 512), nn.ReLU()),
-        *(nn.Linear(512, 512), nn.ReLU()),
-        nn.Linear(512, classes),
-    )
-
-
-def cnn7(shape: Shape, classes: int) -> nn.Sequential:
-    channels, height, width = shape
-    layers: list[nn.Module] = []
-    for outputs, stride in ((64, 1), (64, 1), (128, 2), (128, 1), (128, 1)):
-        layers += [nn.Conv2d(channels, outputs, 3, stride, 1), nn.BatchNorm2d(outputs), nn.ReLU()]
-        channels = outputs
-    return nn.Sequential(
-        *layers,
-        nn.Flatten(),
-        *(nn.Linear(channels * _halved(height) * _halved(width), 512), nn.BatchNorm1d(512), nn.ReLU()),
-        nn.Linear(512, classes),
-    )
+def plain(
+    shape: Shape,
+    classes: int,
+    *,
+    convolutions: Sequence[tuple[int, int, int]],
+    hidden: Sequence[int],
+    norm: bool = False,
+) -> nn.Sequential:
+    """Convolutions, as (channels, kernel, stride) and padded by 1, then linear layers. ``norm`` is batch norm."""
+    (channels, height, width), layers = shape, list[nn.Module]()
+    for outputs, kernel, stride in convolutions:
+        layers += [nn.Conv2d(channels, outputs, kernel, stride, 1), *[nn.BatchNorm2d(outputs)] * norm, nn.ReLU()]
+        channels, height, width = outputs, *((side + 2 - kernel) // stride + 1 for side in (height, width))
+        if min(height, width) < 1:
+            size = f"{shape[1]}x{shape[2]}"
+            raise InputError(f"this network needs images of at least 4x4 pixels, not {size}; try model.name=mlp")
+    layers.append(nn.Flatten())
+    for inputs, outputs in pairwise((channels * height * width, *hidden)):
+        layers += [nn.Linear(inputs, outputs), *[nn.BatchNorm1d(outputs)] * norm, nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(hidden[-1], classes))
 
 
 def resnet(shape: Shape, classes: int, *, depth: int) -> nn.Sequential:
@@ -72,7 +49,7 @@ def resnet(shape: Shape, classes: int, *, depth: int) -> nn.Sequential:
             *(ResidualBlock(outputs, outputs, stride=1) for _ in range((depth - 2) // 6 - 1)),
         )
     # A fixed window, because verifiers cover plain pooling better than adaptive pooling.
-    window = (_halved(_halved(height)), _halved(_halved(width)))
+    window = (ceil(height / 4), ceil(width / 4))
     layers.update(avgpool=nn.AvgPool2d(window), flatten=nn.Flatten(), fc=nn.Linear(64, classes))
     network = nn.Sequential(layers)
     for layer in network.modules():
@@ -81,33 +58,14 @@ def resnet(shape: Shape, classes: int, *, depth: int) -> nn.Sequential:
     return network
 
 
-def mlp(shape: Shape, classes: int) -> nn.Sequential:
-    return nn.Sequential(
-        nn.Flatten(),
-        *(nn.Linear(shape[0] * shape[1] * shape[2], 256), nn.ReLU()),
-        *(nn.Linear(256, 256), nn.ReLU()),
-        nn.Linear(256, classes),
-    )
-
+small_cnn = partial(plain, convolutions=((16, 4, 2), (32, 4, 2)), hidden=(100,))
+cnn7 = partial(plain, convolutions=((64, 3, 1), (64, 3, 1), (128, 3, 2), *[(128, 3, 1)] * 2), hidden=(512,), norm=True)
 
 ARCHITECTURES: dict[str, Callable[[Shape, int], nn.Sequential]] = {
     "small_cnn": small_cnn,
-    "small_cnn_bn": small_cnn_bn,
-    "large_cnn": large_cnn,
+    "small_cnn_bn": partial(small_cnn, norm=True),
+    "large_cnn": partial(plain, convolutions=((32, 3, 1), (32, 4, 2), (64, 3, 1), (64, 4, 2)), hidden=(512, 512)),
     "cnn7": cnn7,
     **{f"resnet{depth}": partial(resnet, depth=depth) for depth in (20, 32, 56, 110)},
-    "mlp": mlp,
+    "mlp": partial(plain, convolutions=(), hidden=(256, 256)),
 }
-
-
-def _halved(side: int) -> int:
-    """The side after a padded 3x3 convolution of stride 2."""
-    return (side + 1) // 2
-
-
-def _quartered_area(shape: Shape) -> int:
-    """The area after two padded 4x4 convolutions of stride 2."""
-    _, height, width = shape
-    if min(height, width) < 4:
-        raise InputError(f"this network needs images of at least 4x4 pixels, not {height}x{width}; try model.name=mlp")
-    return (height // 4) * (width // 4)

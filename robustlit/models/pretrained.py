@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
-from importlib.resources import files
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,6 +17,7 @@ from robustlit.models.card import Card
 from robustlit.models.checks import weights_digest
 from robustlit.models.loaded import LoadedModel
 from robustlit.plugins.importing import blamed_on
+from robustlit.settings.catalogue import wnids
 from robustlit.settings.model import Frame, ModelSettings
 
 
@@ -104,7 +104,7 @@ def load_torchvision(reference: str, settings: ModelSettings) -> LoadedModel:
             shape=(3, inputs.crop_size[0], inputs.crop_size[0]),
             resize=inputs.resize_size[0],
             interpolation=inputs.interpolation.value,
-            classes=settings.classes or _imagenet_classes(),
+            classes=settings.classes or wnids(),  # torchvision has only English names, and folders go by these
         ),
     )
     if not tag and (others := [f"torchvision:{name}/{other}" for other in versions if versions[other] is not weights]):
@@ -134,12 +134,6 @@ def _assemble(source: str, body: nn.Module, given: ModelSettings, published: Mod
 def _rescaled(resize: int, published: Sequence[int], shape: Sequence[int]) -> int:
     """The resize at which a crop of another size keeps the same share of the image."""
     return resize * min(shape[1:]) // min(published[1:])
-
-
-def _imagenet_classes() -> tuple[str, ...]:
-    """The WordNet ids that ImageNet's folders are named by. torchvision has only English names."""
-    rows = files("robustlit").joinpath("data/assets/wnids.txt").read_text(encoding="ascii").splitlines()
-    return tuple(row.split()[0] for row in rows)
 
 
 @contextmanager

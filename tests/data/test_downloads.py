@@ -16,10 +16,10 @@ import torch
 from torchvision import datasets
 
 from robustlit.data import as_image_set, load_corrupted_sets, load_test_set, numbered
+from robustlit.data.classes import CIFAR10
 from robustlit.data.downloads import locate
-from robustlit.data.names import CIFAR10
 from robustlit.errors import InputError
-from robustlit.settings.catalogue import CATALOGUE, Remote
+from robustlit.settings.catalogue import CATALOGUE
 from robustlit.settings.data import DataSettings
 
 
@@ -41,7 +41,7 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     for name, entry in CATALOGUE.items():  # no test can reach a real address
-        monkeypatch.setitem(CATALOGUE, name, entry._replace(remotes=()))
+        monkeypatch.setitem(CATALOGUE, name, entry._replace(files={}))
     with HTTPServer(("127.0.0.1", 0), Handler) as http:
         http.files, http.requests, http.url = {}, [], f"http://127.0.0.1:{http.server_port}/"
         threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
@@ -55,8 +55,7 @@ def md5(content):
 
 def publish(server, name, files):
     server.files.update(files)
-    remotes = tuple(Remote(server.url + file, f"md5:{md5(files[file])}") for file in files)
-    CATALOGUE[name] = CATALOGUE[name]._replace(remotes=remotes)
+    CATALOGUE[name] = CATALOGUE[name]._replace(files={server.url + file: f"md5:{md5(files[file])}" for file in files})
 
 
 def tarred(members, mode="w"):
@@ -91,12 +90,10 @@ def files_in(folder):
 
 
 def test_every_published_set_has_a_folder_and_checksums():
-    fetched = {name: entry for name, entry in CATALOGUE.items() if entry.remotes or entry.torchvision}
+    fetched = {name: entry for name, entry in CATALOGUE.items() if entry.files or entry.torchvision}
     assert CATALOGUE.keys() - fetched.keys() == {"digits", "badges", "imagenet"}
     assert all(entry.folder for entry in fetched.values())
-    assert [name for name, entry in fetched.items() if not all(r.checksum for r in entry.remotes)] == [
-        "imagenet_sketch"
-    ]
+    assert [name for name, entry in fetched.items() if not all(entry.files.values())] == ["imagenet_sketch"]
 
 
 def test_a_set_is_fetched_once_and_read(server, tmp_path, noise):

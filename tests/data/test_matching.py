@@ -4,8 +4,9 @@ import torch
 from torchvision.transforms.v2 import functional as reference
 
 from robustlit.data import Preprocessing, as_image_set, from_arrays, load_shift, match_to_model, numbered
-from robustlit.data.names import CIFAR10, wnids
+from robustlit.data.classes import CIFAR10
 from robustlit.errors import InputError
+from robustlit.settings.catalogue import wnids
 from robustlit.settings.data import ShiftSettings
 
 

@@ -21,8 +21,9 @@ from robustlit.data import (
     numbered,
     pin_splits,
 )
-from robustlit.data.names import CIFAR10, wnids
+from robustlit.data.classes import CIFAR10
 from robustlit.errors import InputError
+from robustlit.settings.catalogue import wnids
 from robustlit.settings.data import DataSettings, ShiftSettings
 
 
