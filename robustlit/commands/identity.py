@@ -183,7 +183,7 @@ def _code_under(patterns: Sequence[str], config: Mapping[str, Any]) -> Hashes:
 
 def _tests(evaluator: Evaluator) -> Hashes:
     suite, baseline, sequences = evaluator.suite, evaluator.baseline, evaluator.sequences
-    videos = sequences and {name: _content(found.stills) for name, found in sequences.published.items()}
+    videos = sequences and {name: _content(found) for name, found in sequences.published.items()}
     errors = weights_digest(baseline.network) if isinstance(baseline, Unmeasured) else baseline and baseline.errors
     trained = evaluator.plan.settings.corruptions.baseline == "standard"
     return {
