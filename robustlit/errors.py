@@ -1,6 +1,7 @@
 """Failures that a user can act on. The command line prints them as one line, with no traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -14,6 +15,15 @@ class InputError(RobustlitError, ValueError):
 
 class SoundnessError(RobustlitError):
     """An attack broke a certificate, so no figure from this run can be trusted."""
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Say what the block's refusals are about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{subject}: {error}") from error
 
 
 def nearest(word: str, choices: Iterable[str], *, prefix: str = "") -> str:
