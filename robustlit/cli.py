@@ -3,7 +3,7 @@
 import argparse
 import gc
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -131,33 +131,26 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=version("robustlit"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    train = commands.add_parser("train", help="train a model, then evaluate it", allow_abbrev=False)
-    train.add_argument("recipe", metavar="RECIPE|FILE.yaml", help="`robustlit list` shows the recipes")
-    train.add_argument("settings", nargs="*", metavar="key=value", help="such as threat.eps=8/255 out=runs/mine")
-    train.set_defaults(run=_train)
+    def command(run: Callable[[argparse.Namespace], int], purpose: str) -> Callable[..., object]:
+        own = commands.add_parser(run.__name__.lstrip("_"), help=purpose, allow_abbrev=False)
+        own.set_defaults(run=run)
+        return own.add_argument
 
-    evaluate = commands.add_parser("evaluate", help="evaluate any model", allow_abbrev=False)
-    evaluate.add_argument(
-        "model",
-        metavar="MODEL",
-        help="a checkpoint, a run folder, a state dict, a torch.export file, timm:NAME or torchvision:NAME",
-    )
-    evaluate.add_argument(
-        "settings",
-        nargs="*",
-        metavar="[FILE.yaml] key=value",
-        help="such as data.path=test.npz threat.eps=8/255 corruptions.source=generated",
-    )
-    evaluate.set_defaults(run=_evaluate)
+    argument = command(_train, "train a model, then evaluate it")
+    argument("recipe", metavar="RECIPE|FILE.yaml", help="`robustlit list` shows the recipes")
+    argument("settings", nargs="*", metavar="key=value", help="such as threat.eps=8/255 out=runs/mine")
 
-    study = commands.add_parser("study", help="train several recipes, test them alike, and compare", allow_abbrev=False)
-    study.add_argument("study", metavar="STUDY|FILE.yaml", help="`robustlit list` shows the studies")
-    study.add_argument("settings", nargs="*", metavar="key=value", help="for every recipe, such as data.limit=500")
-    study.set_defaults(run=_study)
+    argument = command(_evaluate, "evaluate any model")
+    models = "a checkpoint, a run folder, a state dict, a torch.export file, timm:NAME or torchvision:NAME"
+    argument("model", metavar="MODEL", help=models)
+    argument("settings", nargs="*", metavar="[FILE.yaml] key=value", help="such as data.path=test.npz threat.eps=8/255")
 
-    compare = commands.add_parser("compare", help="one table and one page for several runs")
-    compare.add_argument("settings", nargs="+", metavar="RUN", help="run folders or reports, and out=FOLDER")
-    compare.set_defaults(run=_compare)
+    argument = command(_study, "train several recipes, test them alike, and compare")
+    argument("study", metavar="STUDY|FILE.yaml", help="`robustlit list` shows the studies")
+    argument("settings", nargs="*", metavar="key=value", help="for every recipe, such as data.limit=500")
 
-    commands.add_parser("list", help="recipes, data sets, networks, methods and scenarios").set_defaults(run=_list)
+    argument = command(_compare, "one table and one page for several runs")
+    argument("settings", nargs="+", metavar="RUN", help="run folders or reports, and out=FOLDER")
+
+    command(_list, "recipes, data sets, networks, methods and scenarios")
     return parser

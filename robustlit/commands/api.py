@@ -89,11 +89,12 @@ def _described(loaded: LoadedModel, stated: ModelSettings) -> LoadedModel:
     card = loaded.card
     if card.shape and stated.shape not in (None, card.shape):
         raise InputError(f"the model takes images of shape {card.shape}; leave out model.shape")
+    if loaded.frame and stated.resize:
+        raise InputError("this model has a crop of its own, so give model.resize to load_model")
     return replace(
         loaded,
         card=card.model_copy(update={"shape": stated.shape or card.shape, "classes": stated.classes or card.classes}),
         resize=stated.resize or loaded.resize,
-        frame=None if stated.resize else loaded.frame,
         interpolation=stated.interpolation or loaded.interpolation,
     )
 

@@ -10,7 +10,7 @@ from pydantic import Field, field_validator
 
 from robustlit.config.load import Request, Tree
 from robustlit.config.schema import Config
-from robustlit.errors import InputError
+from robustlit.errors import InputError, about
 from robustlit.schema import Radius, Schema
 
 STUDIES = "studies"
@@ -64,10 +64,8 @@ class Study:
         entries = []
         for recipe in own.study.recipes:
             defaults = Request.read(recipe).tree
-            try:
+            with about(recipe):
                 entries.append(_entry(Path(recipe).stem, shared.config(defaults), own.study.attack_factors, out))
-            except InputError as error:
-                raise InputError(f"{recipe}: {error}") from error
         return cls(out, entries)
 
 

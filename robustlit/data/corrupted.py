@@ -1,6 +1,6 @@
 """The published corrupted sets, as they unpack: MNIST-C, CIFAR-10-C, CIFAR-100-C and ImageNet-C."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -44,30 +44,31 @@ def load_corrupted_sets(
     preprocessing: Preprocessing = AS_IT_IS,
 ) -> PublishedCorruptions:
     """The sets under a folder or a known name, in the classes and the shape of ``clean``. No pixel is read yet."""
-    folder = published_folder(source, "corruptions", root=root, download=download)
-    family, sets = _read_layout(folder, clean)
+    found = published_folders(source, "corruptions", _family_of, root=root, download=download)
+    family, sets = _read_layout(source, found, clean)
     to = preprocessing._replace(shape=clean.shape)
     for key, images in sets.items():
         sets[key] = replace(match_to_model(images, classes=clean.classes, preprocessing=to), competing=clean.competing)
     return PublishedCorruptions(family, sets)
 
 
-def published_folder(source: str, role: str, *, root: str, download: bool) -> Path:
-    folder = Path(source).expanduser()
-    if folder.is_dir():
-        return folder
-    if source not in (known := sets_for(role)):
-        raise InputError(f"{source} is neither a folder nor a published set; {nearest(source, known)}")
-    return locate(source, root, download=download)
-
-
-def find_folders(folder: Path, wanted: Callable[[Path], bool], depth: int = _WRAPPERS) -> Iterator[Path]:
-    """The outermost folders that are ``wanted``, below a few levels of archive or category folders."""
-    if wanted(folder):
-        yield folder
-    elif depth:
-        for inner in subfolders(folder):
-            yield from find_folders(inner, wanted, depth - 1)
+def published_folders(
+    source: str, role: str, wanted: Callable[[Path], object], *, root: str, download: bool
+) -> dict[str, Path]:
+    """The outermost folders that are ``wanted``, by name, below a few levels of archive or category folders."""
+    if not (top := Path(source).expanduser()).is_dir():
+        if source not in (known := sets_for(role)):
+            raise InputError(f"{source} is neither a folder nor a published set; {nearest(source, known)}")
+        top = locate(source, root, download=download)
+    found: dict[str, Path] = {}
+    waiting = [(top, _WRAPPERS)]
+    while waiting:
+        folder, depth = waiting.pop(0)
+        if not wanted(folder):
+            waiting[:0] = [(inner, depth - 1) for inner in subfolders(folder)] if depth else []
+        elif (first := found.setdefault(folder.absolute().name, folder)) != folder:
+            raise InputError(f"{first} and {folder} are both {folder.name}; give the folder of one set")
+    return found
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -75,28 +76,19 @@ def subfolders(folder: Path) -> list[Path]:
         return sorted(inner for inner in folder.iterdir() if not is_stray(inner.name) and inner.is_dir())
 
 
-def by_name(folders: list[Path]) -> dict[str, Path]:
-    named: dict[str, Path] = {}
-    for folder in folders:
-        if (first := named.setdefault(folder.absolute().name, folder)) != folder:
-            raise InputError(f"{first} and {folder} are both {folder.name}; give the folder of one set")
-    return named
-
-
-def _read_layout(folder: Path, clean: ImageSet) -> tuple[Family, Sets]:
-    found = list(find_folders(folder, lambda inner: _family_of(inner) is not None))
-    families = {_family_of(inner) for inner in found}
+def _read_layout(source: str, found: dict[str, Path], clean: ImageSet) -> tuple[Family, Sets]:
+    families = set(map(_family_of, found.values()))
     scale = Scale(precedent=clean.depth)
     if families == {"imagenet_c"}:
-        return "imagenet_c", _imagenet_c(by_name(found), scale)
-    if families == {"mnist_c"} and (sets := _mnist_c(by_name(found), scale)):
+        return "imagenet_c", _imagenet_c(found, scale)
+    if families == {"mnist_c"} and (sets := _mnist_c(found, scale)):
         return "mnist_c", sets
-    if families == {"cifar_c"} and len(found) == 1 and (sets := _cifar_c(found[0], clean, scale)):
+    if families == {"cifar_c"} and len(found) == 1 and (sets := _cifar_c(next(iter(found.values())), clean, scale)):
         return "cifar_c", sets
     if len(found) > 1:
-        raise InputError(f"{folder} holds more than one corrupted set; give the folder of one")
+        raise InputError(f"{source} holds more than one corrupted set; give the folder of one")
     layouts = "NAME/1..5/CLASS/*.JPEG, NAME.npy beside labels.npy, or NAME/test_images.npy"
-    raise InputError(f"{folder} holds no corrupted set; expected {layouts}")
+    raise InputError(f"{source} holds no corrupted set; expected {layouts}")
 
 
 def _family_of(folder: Path) -> Family | None:

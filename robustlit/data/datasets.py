@@ -20,7 +20,7 @@ from robustlit.data.normalised import Denormaliser
 from robustlit.data.pictures import plain_image
 from robustlit.data.scale import Scale
 from robustlit.data.splits import split_named
-from robustlit.errors import InputError
+from robustlit.errors import InputError, about
 from robustlit.modes import seeded_globally
 from robustlit.plugins.importing import blamed_on, import_function
 from robustlit.plugins.registry import type_hints
@@ -102,11 +102,9 @@ def _denormalised(images: Any, restore: Denormaliser, name: str) -> Tensor | Non
     sample = part(slice(None, None, -(-len(pixels) // step)))
     if not sample.isfinite().all() or (sample.min() >= 0 and sample.max() > _BEYOND_NORMALISED):
         return None  # the scale says what is wrong with these
-    try:
+    with about(name):
         parts = ((restore(part(slice(start, start + step))), ()) for start in range(0, len(pixels), step))
         return _spooled(parts, name)[0] if restore.decide(sample) else None
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from error
 
 
 def _spooled(batches: Iterable[tuple[Any, Any]], name: str) -> tuple[Any, np.ndarray]:

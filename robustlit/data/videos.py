@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from robustlit.data.classes import match_classes
-from robustlit.data.corrupted import by_name, files_in_classes, find_folders, published_folder, subfolders
+from robustlit.data.corrupted import files_in_classes, published_folders, subfolders
 from robustlit.data.digests import Listing
 from robustlit.data.geometry import Shape, with_channels
 from robustlit.data.imageset import ImageSet, short_hash
@@ -69,10 +69,8 @@ def load_perturbations(
     source: str, clean: ImageSet, *, root: str = DEFAULT_ROOT, download: bool = False
 ) -> dict[str, SequenceSet]:
     """Every ``NAME/CLASS/*.mp4`` below a folder or ``imagenet_p``, harder noise (``NAME_2``, ``NAME_3``) included."""
-    folder = published_folder(source, "perturbations", root=root, download=download)
-    found = by_name(list(find_folders(folder, _holds_videos)))
-    if not found:
-        raise InputError(f"{folder} holds no perturbation sequences; expected NAME/CLASS/*.mp4")
+    if not (found := published_folders(source, "perturbations", _holds_videos, root=root, download=download)):
+        raise InputError(f"{source} holds no perturbation sequences; expected NAME/CLASS/*.mp4")
     sets = {}
     for name, place in found.items():
         files, labels, classes = files_in_classes(place, lambda file: file.endswith(".mp4"))

@@ -29,11 +29,18 @@ def build_network(
     A user's network is left as it is, unless the settings give a normalisation.
     """
     body = build_body(settings, shape=shape, classes=classes)
-    if settings.mean or settings.std:
+    if settings.code:
+        return as_stated(body, settings, shape)
+    if settings.normalisation:
         mean, std = settings.mean, settings.std
-    elif settings.code:
+    return behind(normalisation(mean, std, channels=shape[0]), body, flat=True)
+
+
+def as_stated(body: nn.Module, settings: ModelSettings, shape: Sequence[int] | None) -> nn.Module:
+    """A network from elsewhere, behind the normalisation that the settings give, if any."""
+    if not settings.normalisation:
         return body
-    return behind(normalisation(mean, std, channels=shape[0]), body, flat=not settings.code)
+    return behind(normalisation(settings.mean, settings.std, channels=shape[0] if shape else None), body)
 
 
 def build_body(settings: ModelSettings, *, shape: Sequence[int] | None, classes: int | None) -> nn.Module:

@@ -1,7 +1,7 @@
 """From whatever a user calls a model to a checked network that takes [0, 1] images."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from robustlit.errors import InputError, nearest
-from robustlit.models.building import behind, build_body, normalisation
+from robustlit.errors import InputError, about, nearest
+from robustlit.models.building import as_stated, behind, build_body, normalisation
 from robustlit.models.card import Card, card_of
 from robustlit.models.checks import check_network, check_weights
 from robustlit.models.layers import Normalize
@@ -45,7 +45,7 @@ def load_model(
         else:
             loaded = _load_file(Path(source).expanduser(), settings, shape, classes)
     card = loaded.card
-    with _about(source):
+    with about(source):
         if shape := card.shape or shape:
             check_network(loaded.network, shape, len(card.classes) if card.classes else None)
         else:
@@ -59,13 +59,13 @@ def load_model(
     )
 
 
-def read_card(source: str | Path, *, trust: bool = False) -> Card:
+def read_card(source: str | Path) -> Card:
     """The card of one of our checkpoints, without building a network; an empty card for any other model."""
     library, colon, _ = str(source).partition(":")
     if colon and library in LIBRARIES:
         return Card()
     try:
-        content = read_model_file(Path(source).expanduser(), trust=trust).content
+        content, _ = read_model_file(Path(source).expanduser())
     except NeedsTrust:
         return Card()
     return card_of(content, source=str(source)) or Card()
@@ -74,11 +74,10 @@ def read_card(source: str | Path, *, trust: bool = False) -> Card:
 def _load_file(path: Path, settings: ModelSettings, shape: Sequence[int] | None, classes: int | None) -> LoadedModel:
     if settings.code:
         import_function(settings.code)  # a mistake in it is not the file's, and is quick to find
-    file = read_model_file(path, trust=settings.trust)
-    content = file.content
+    content, sha256 = read_model_file(path, trust=settings.trust)
     own = card_of(content, source=str(path))
     card = own or Card()
-    with _about(path):
+    with about(path):
         if own and own.shape and settings.shape not in (None, own.shape):
             raise InputError(f"it was trained on images of shape {own.shape}; leave out model.shape")
         card = card.model_copy(
@@ -92,16 +91,16 @@ def _load_file(path: Path, settings: ModelSettings, shape: Sequence[int] | None,
             from robustlit.models.exported import input_shape, network_of
 
             card = card.model_copy(update={"shape": settings.shape or input_shape(content)})
-            network = _normalised(network_of(content), settings, card.shape)
+            network = as_stated(network_of(content), settings, card.shape)
         elif settings.code or settings.name:
             network, notes = _from_state_dict(flatten(content), settings, shape, classes, own=False)
         else:
-            network = _normalised(_whole_module(content, settings.key), settings, shape)
+            network = as_stated(_whole_module(content, settings.key), settings, shape)
     step = content.get("global_step") if isinstance(content, dict) else None
     return LoadedModel(
         network,
         card,
-        file.sha256,
+        sha256,
         step=step if type(step) is int else None,
         resize=card.model.resize if card.model else None,
         interpolation=card.model.interpolation if card.model else None,
@@ -129,7 +128,7 @@ def _from_checkpoint(
         for path, entry in flatten(content.get("state_dict")).items()
         if path.startswith("network.")
     }
-    normalised = card.model and (card.model.mean or card.model.std or not card.model.code)
+    normalised = card.model and (card.model.normalisation or not card.model.code)
     if normalised and "normalize.mean" not in entries:
         raise InputError("the weights do not fit the network: its normalisation is missing")
     return _from_state_dict(entries, settings, shape, classes, own=True)[0], tuple(notes)
@@ -157,7 +156,7 @@ def _from_state_dict(
     notes = [f"Not part of the network, and left out: {_listed(weights.ignored)}."] if weights.ignored else []
     if own:
         normalize = _trained_normalisation(weights, settings, channels)
-    elif settings.mean or settings.std:
+    elif settings.normalisation:
         normalize = normalisation(settings.mean, settings.std, channels=channels)
         if weights.normalisation:
             notes.append(f"model.mean and model.std are used in place of {_listed(list(weights.normalisation))}.")
@@ -191,7 +190,7 @@ def _trained_normalisation(weights: Weights, settings: ModelSettings, channels: 
     saved = weights.mean_and_std()
     if weights.normalisation and (saved is None or set(weights.normalisation) != {"normalize.mean", "normalize.std"}):
         raise InputError(f"the weights do not fit the network: it has no place for {_listed([*weights.normalisation])}")
-    if settings.mean or settings.std:
+    if settings.normalisation:
         given = normalisation(settings.mean, settings.std, channels=channels)
         if saved is None or not (_agree(given.mean, saved[0]) and _agree(given.std, saved[1])):
             raise InputError("it was trained with another normalisation; leave out model.mean and model.std")
@@ -229,23 +228,9 @@ def _whole_module(content: Any, key: str | None) -> nn.Module:
     return (module.module if isinstance(module, nn.DataParallel) else module).float()
 
 
-def _normalised(body: nn.Module, settings: ModelSettings, shape: Sequence[int] | None) -> nn.Module:
-    if not (settings.mean or settings.std):
-        return body
-    return behind(normalisation(settings.mean, settings.std, channels=shape[0] if shape else None), body)
-
-
 def _agree(given: Tensor, saved: Tensor) -> bool:
     return (given.numel() == 1 or given.numel() == len(saved)) and torch.allclose(given.flatten(), saved, atol=1e-6)
 
 
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:4])) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-
-
-@contextmanager
-def _about(source: str | Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from error

@@ -5,7 +5,6 @@ import pickle
 import re
 import warnings
 import zipfile
-from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -46,22 +45,15 @@ class NeedsTrust(InputError):
         )
 
 
-@dataclass(frozen=True)
-class ModelFile:
-    content: Any
-    """Tensors in containers. Only if trusted: modules, other objects or an ``ExportedProgram``."""
-    sha256: str
-
-
-def read_model_file(path: Path, *, trust: bool) -> ModelFile:
-    """The content of a file, on the CPU, whatever its extension. Without ``trust``, no code that it names is run.
+def read_model_file(path: Path, *, trust: bool = False) -> tuple[Any, str]:
+    """A file's content, on the CPU, and its SHA-256. Without ``trust``, no code that it names is run.
 
     The file is read once, so the hash is of the very bytes that were loaded, even if training replaces it meanwhile.
     """
     data = _read_bytes(path)
     with blamed_on(f"{path} is cut off, damaged or not a model file"), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return ModelFile(_decode(data, path, trust=trust), hashlib.sha256(data).hexdigest())
+        return _decode(data, path, trust=trust), hashlib.sha256(data).hexdigest()
 
 
 def _read_bytes(path: Path) -> bytes:
