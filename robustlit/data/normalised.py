@@ -22,7 +22,7 @@ class Denormaliser:
     ``in_doubt`` is the reading to take in place of that refusal.
 
     ``presume_plain`` is for a ``mean`` and ``std`` that were found in a network, and not stated for these images:
-    values in [0, 1] are then taken as they are, unless there is a sign against it.
+    values in [0, 1] are then taken as they are, unless there is a sign against it, and others need a sign for it.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class Denormaliser:
             return images
         if not self.decide(images):
             if not _within(images, _ROUNDING):
-                raise InputError(f"{_span(images)}, but these images are taken to be in [0, 1]; {_SWITCH}")
+                raise InputError(f"{_range_of(images)}, but these images are taken to be in [0, 1]; {_SWITCH}")
             return images
         pixels = self._undo(images)
         if not _within(pixels, _HALF_A_LEVEL):
@@ -74,9 +74,11 @@ class Denormaliser:
         from_bytes, levels = bool(_on_grid(self._undo(sample), images.dtype).all()), len(sample[:, 0].unique())
         if not plain:
             # Few distinct values show 8-bit images, which the right constants would put back on their levels.
-            if not (from_bytes or self.in_doubt) and 32 <= levels <= min(256, sample[:, 0].numel() // 4):
+            off_levels = 32 <= levels <= min(256, sample[:, 0].numel() // 4)
+            unconfirmed = self.presume_plain and not _spans(self._undo(ends))
+            if (off_levels or unconfirmed) and not (from_bytes or self.in_doubt):
                 raise InputError(
-                    f"these look like 8-bit images that were normalised with other values than {self.constants}; "
+                    f"these images may have been normalised with other values than {self.constants}; "
                     "give the mean and std that were used, or normalised=True (data.normalised) if these are they"
                 )
             return True
@@ -89,12 +91,12 @@ class Denormaliser:
             return False
         if self.in_doubt is not None:
             return self.in_doubt
-        raise InputError(f"{_span(ends)}, so they may be in [0, 1] or normalised with {self.constants}; {_SWITCH}")
+        raise InputError(f"{_range_of(ends)}, so they may be in [0, 1] or normalised with {self.constants}; {_SWITCH}")
 
     def _fills_only_plain(self, ends: Tensor) -> bool:
         """Whether the values stop at both 0 and 1, where normalised pixels would have no cause to stop at either."""
-        reach = ends.min() < _NEAR_AN_END and ends.max() > 1 - _NEAR_AN_END
-        return bool(reach and self.mean.min() > _NEAR_AN_END and (self.mean + self.std).max() < 1 - _NEAR_AN_END)
+        inside = self.mean.min() > _NEAR_AN_END and (self.mean + self.std).max() < 1 - _NEAR_AN_END
+        return bool(inside) and _spans(ends)
 
     def _suits(self, images: Tensor) -> bool:
         return {len(self.mean), len(self.std)} <= {1, images.shape[1]}
@@ -105,7 +107,7 @@ class Denormaliser:
         return images.float() * self.std.to(images.device) + self.mean.to(images.device)
 
     def _fits_neither(self, images: Tensor) -> str:
-        return f"{_span(images)}, which images in [0, 1] cannot give when normalised with {self.constants}"
+        return f"{_range_of(images)}, which images in [0, 1] cannot give when normalised with {self.constants}"
 
     @property
     def constants(self) -> str:
@@ -117,11 +119,15 @@ def _within(values: Tensor, slack: float) -> bool:
     return bool(values.min() >= -slack and values.max() <= 1 + slack)
 
 
+def _spans(values: Tensor) -> bool:
+    return bool(values.min() < _NEAR_AN_END and values.max() > 1 - _NEAR_AN_END)
+
+
 def _on_grid(pixels: Tensor, stored_as: torch.dtype) -> Tensor:
     """For each image, whether all its pixels are multiples of 1/255, as nearly as their storage allowed."""
     levels, slack = pixels.flatten(1) * 255, 0.15 if stored_as == torch.float16 else 1e-3
     return (levels - levels.round()).abs().amax(1) <= slack
 
 
-def _span(images: Tensor) -> str:
+def _range_of(images: Tensor) -> str:
     return f"pixels run from {images.min():g} to {images.max():g}"

@@ -62,6 +62,8 @@ def test_a_file_as_windows_saves_it_is_the_same_config(tmp_path, content):
         ("attack.eps=8", "did you mean 8/255"),
         ("threat.eps=-1", "threat.eps cannot be -1"),
         ("threat.eps=nan", "threat.eps"),
+        ("data.limt=3", "did you mean 'data.limit'"),
+        ("model.shap=3", "did you mean 'model.shape'"),
         ("data.limit=0", "data.limit cannot be 0"),
         ("data.name=cifar-10", "did you mean 'cifar10'"),
         ("shifts.clean.name=digits", "a shift cannot be called 'clean'"),
@@ -92,6 +94,19 @@ def test_choosing_anew_drops_what_belonged_to_the_old_choice():
     found = config("data.path=mine.npz", "model.factory=nets.py:make", "method.name=gaussian_noise")
     assert (found.data.name, found.model.name, found.method.name) == (None, None, "gaussian_noise")
     assert found.data.batch_size == config().data.batch_size
+
+
+def test_own_settings_go_with_the_code_that_they_were_for():
+    defaults = {"model": {"name": "nets.py:Wide", "width": 3, "mean": 0.5}}
+    assert Request.read(None, ["model.depth=2"]).config(defaults).model.own_settings == {"width": 3, "depth": 2}
+    chosen = Request.read(None, ["model.name=mlp"]).config(defaults).model
+    assert (chosen.own_settings, chosen.mean) == ({}, (0.5,))
+
+
+@pytest.mark.parametrize("text", ["${", "???", "\\${seed}", "${nowhere}"])
+def test_a_checkpoints_text_passes_through_a_merge_as_it_is(text):
+    found = Request.read(None, ["data.limit=3", "threat.eps=0.1"]).config({"data": {"path": text}, "threat": text})
+    assert (found.data.path, found.data.limit, found.threat.eps) == (text, 3, 0.1)
 
 
 def test_a_short_form_and_a_key_under_it_go_together():

@@ -13,6 +13,7 @@ from scipy import ndimage, stats
 
 from robustlit.corruptions import blur, corrupt, digital, filters, weather
 from robustlit.seeding import Draws
+from robustlit.settings.evaluation import CorruptionSettings
 
 
 def draws(count):
@@ -179,6 +180,8 @@ def test_each_elastic_variant_ripples_by_its_own_amount(elastic, strength):
     warped = corrupt(ramp, "elastic_transform", 5, indices=torch.arange(16), seed=0, elastic=elastic)
     # Down a column the ramp is level, so what changes over 20 rows is the difference of two displacements.
     middle = warped[..., 40:-40, 40:-40] * 255
+    default = corrupt(ramp, "elastic_transform", 5, indices=torch.arange(16), seed=0)
+    assert torch.equal(default, warped) == (elastic == CorruptionSettings().elastic)
     sigma = {"imagecorruptions": 2.24, "published": 2.44}[elastic]
     deviation = strength / math.sqrt(3) / (2 * math.sqrt(math.pi) * sigma)
     assert float((middle[:, :, 20:] - middle[:, :, :-20]).std()) / 2**0.5 == pytest.approx(deviation, rel=0.05)

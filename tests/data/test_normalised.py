@@ -56,6 +56,13 @@ def test_constants_from_a_network_leave_plain_images_alone_unless_there_is_a_sig
         Denormaliser(*HALVES, presume_plain=True)(normalize(bytes_between(128, 255), *HALVES))
 
 
+def test_constants_from_a_network_need_a_sign_that_they_are_the_loaders():
+    restored = Denormaliser(*IMAGENET, presume_plain=True)(normalize(smooth(), *IMAGENET))
+    torch.testing.assert_close(restored, smooth())
+    with pytest.raises(InputError, match="other values than mean"):
+        Denormaliser(*IMAGENET, presume_plain=True)(normalize(smooth(), *HALVES))
+
+
 def test_other_constants_than_the_stated_ones_are_refused():
     with pytest.raises(InputError, match="other values than mean"):
         Denormaliser(*IMAGENET)(normalize(bytes_between(0, 255), *HALVES))
