@@ -89,7 +89,13 @@ def checked_arguments(
     open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
     known = {name: value for name, value in given.items() if name in named or not open_ended}
     checked = create_model("Arguments", __base__=_Arguments, **fields).parse(known, source=key)
-    return taken | dict(given) | {name: getattr(checked, name) for name in known}
+    values = {name: getattr(checked, name) for name in known}
+    # The command line leaves 1e-3 as text. Where a parameter has no type, a number for a default shows what is meant.
+    for name in known.keys() - hints.keys():
+        if isinstance(values[name], str) and type(named[name].default) in (int, float):
+            with blamed_on(f"{key}: {name} must be a number"):
+                values[name] = float(values[name])
+    return taken | dict(given) | values
 
 
 def type_hints(maker: Callable[..., Any]) -> dict[str, Any]:

@@ -24,7 +24,7 @@ Path(__file__).with_name("imported").touch()
 
 
 class Wide(nn.Sequential):
-    def __init__(self, num_classes: int, width: int = 4, slope: float = 0.0):
+    def __init__(self, num_classes: int, width: int = 4, slope=0.0):
         super().__init__(nn.Flatten(), nn.Linear(16, width), nn.LeakyReLU(slope), nn.Linear(width, num_classes))
 
 
@@ -97,7 +97,7 @@ def test_a_networks_saved_settings_yield_to_the_users_and_are_never_dropped_unse
         return robustlit.load_model(own / "run/checkpoints/best.ckpt", ModelSettings(**settings))
 
     assert load(factory=f"{own}/mine.py:Wide").network[2].negative_slope == 0.5
-    assert load(name=f"{own}/mine.py:Wide", slope=0.25).network[2].negative_slope == 0.25
+    assert load(name=f"{own}/mine.py:Wide", slope="25e-2").network[2].negative_slope == 0.25
     assert "model.slope" in load(name=f"{own}/mine.py:fixed").notes[1]
 
 
