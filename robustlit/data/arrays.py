@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from robustlit.data.classes import check_names, numbered, positions_of
-from robustlit.data.digests import LARGE_BYTES, is_settled, with_spread
 from robustlit.data.imageset import ImageSet
 from robustlit.data.scale import UNSTATED, Levels, Scale, Storage, depth_of
-from robustlit.data.storage import file_stamp
+from robustlit.data.storage import LARGE_BYTES, file_stamp, is_settled, with_spread
 from robustlit.errors import InputError
 from robustlit.settings.data import SourceSettings
 from robustlit.settings.model import MAX_SIDE

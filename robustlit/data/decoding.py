@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import median_low
 from typing import NamedTuple
@@ -13,12 +12,11 @@ from PIL import ExifTags, Image
 from torch import Tensor
 
 from robustlit.data.classes import are_wnids
-from robustlit.data.digests import Listing
 from robustlit.data.geometry import AS_IT_IS, Preprocessing, Shape, padded, plan_crop, with_channels
 from robustlit.data.imageset import ImageSet, short_hash
 from robustlit.data.pictures import MAX_PIXELS, opened, storage_of, stored_values, without_pillow_warnings
 from robustlit.data.scale import Levels, Scale, Storage, check_range, depth_of
-from robustlit.data.storage import Store
+from robustlit.data.storage import Listing, Store, each_file
 from robustlit.errors import InputError
 
 SUFFIXES = (
@@ -67,11 +65,8 @@ class FileReader:
         def decode(row: int) -> None:
             pixels[row] = self._decode(names[row], shape)
 
-        # Tiny files are decoded faster than threads can hand the interpreter to one another.
-        tiny = self.survey.size is not None and max(self.survey.size) <= 64
-        threads = 1 if tiny else min(torch.get_num_threads(), 16)
-        with without_pillow_warnings(), ThreadPoolExecutor(threads) as pool:
-            list((pool.map if threads > 1 else map)(decode, range(len(names))))
+        with without_pillow_warnings():
+            each_file(decode, range(len(names)), threaded=self.survey.size is None or max(self.survey.size) > 64)
         return images
 
     def digest(self, needed: Tensor | None = None) -> str:

@@ -7,10 +7,10 @@ import numpy as np
 from PIL import Image
 
 from robustlit.data.decoding import FileReader
-from robustlit.data.digests import KEY, Listing, key_of
 from robustlit.data.imageset import ImageSet
 from robustlit.data.matching import unfitted
 from robustlit.data.pictures import without_pillow_warnings
+from robustlit.data.storage import KEY, Listing, key_of
 
 _VALUES_AT_ONCE = 2**22
 _BYTES_AS_HALVES = (np.arange(256) / 255).astype(np.float16).astype(np.float32)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from robustlit.data.classes import match_classes
+from robustlit.data.classes import match_classes, with_order
 from robustlit.data.datasets import from_python, open_code
 from robustlit.data.geometry import AS_IT_IS, Preprocessing
 from robustlit.data.identity import pixel_keys
@@ -19,7 +19,6 @@ from robustlit.data.known import open_known
 from robustlit.data.masks import apply_mask
 from robustlit.data.matching import fit, match_to_model
 from robustlit.data.normalised import Denormaliser
-from robustlit.data.ordering import with_order
 from robustlit.data.paths import open_path
 from robustlit.data.record import divide, record_splits, record_whole
 from robustlit.data.scale import Scale

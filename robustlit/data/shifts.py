@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from robustlit.data.augment import Augmentation
-from robustlit.data.classes import find_names
+from robustlit.data.classes import find_names, match_to_clean
 from robustlit.data.geometry import AS_IT_IS, Preprocessing
 from robustlit.data.imageset import ImageSet, short_hash
 from robustlit.data.loading import open_test_split
 from robustlit.data.matching import fit
-from robustlit.data.ordering import match_to_clean
 from robustlit.errors import InputError, nearest
 from robustlit.seeding import derive_seed, generator_for
 from robustlit.settings.data import ShiftSettings

@@ -12,7 +12,7 @@ from itertools import combinations
 
 import numpy as np
 
-from robustlit.data.digests import KEY
+from robustlit.data.storage import KEY
 from robustlit.errors import InputError
 from robustlit.settings.data import MAX_PACKED, Recorded, Sketch
 

@@ -4,10 +4,10 @@ import csv
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from decimal import Decimal
-from functools import cached_property, partial
+from functools import cache, partial
 from io import StringIO
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -54,10 +54,10 @@ def open_table(path: Path, scale: Scale) -> Splits:
     if not rows:
         raise InputError(f"{path} is empty: it lists no images")
     rows = _with_plain_labels(rows, path)
-    finder = _FileFinder(path)
+    by_name = cache(partial(_images_by_name, folder := Folder(path.parent)))
     listed: dict[str, _Row] = {}
     for row in rows:
-        first = listed.setdefault(finder.find(row), row)
+        first = listed.setdefault(_find_file(path, row, by_name), row)
         if (first.label, first.split) != (row.label, row.split):
             raise InputError(f"{path}, line {row.line}: {row.file} has another label or split on line {first.line}")
     entries = defaultdict(list)
@@ -70,7 +70,7 @@ def open_table(path: Path, scale: Scale) -> Splits:
     by_value = all(name.isascii() and name.isdigit() for name in classes) and not in_folders
 
     def open_split(split: str) -> ImageSet:
-        images = file_set(finder.folder, entries, classes, split, notes, scale)
+        images = file_set(folder, entries, classes, split, notes, scale)
         images = replace(images, naming="listed") if by_value else images
         return images.with_origin(name=path.stem, path=str(path))
 
@@ -183,29 +183,22 @@ def _whole_number(row: _Row, path: Path) -> str:
     return str(int(value))
 
 
-class _FileFinder:
-    """Finds a row's image beside the table or, given a bare name with or without its suffix, anywhere below it."""
+def _find_file(table: Path, row: _Row, by_name: Callable[[], dict[str, list[str]]]) -> str:
+    """A row's image is beside the table or, given a bare name with or without its suffix, anywhere below it."""
+    name = os.path.normpath(row.file.replace("\\", "/")).replace(os.sep, "/")
+    with reading(table.parent / name):
+        if (table.parent / name).is_file():
+            return name
+    if len(found := by_name().get(composed(name).casefold(), [])) != 1:
+        cause = f"could be {found[0]} or {found[1]}" if found else f"is not in {table.parent.resolve()}"
+        raise InputError(f"{table}, line {row.line}: the image {row.file!r} {cause}")
+    return found[0]
 
-    def __init__(self, table: Path) -> None:
-        self.table = table
-        self.folder = Folder(table.parent)
 
-    def find(self, row: _Row) -> str:
-        name = os.path.normpath(row.file.replace("\\", "/")).replace(os.sep, "/")
-        with reading(self.folder.path / name):
-            if (self.folder.path / name).is_file():
-                return name
-        found = self._by_name.get(composed(name).casefold(), [])
-        if len(found) != 1:
-            cause = f"could be {found[0]} or {found[1]}" if found else f"is not in {self.folder.path.resolve()}"
-            raise InputError(f"{self.table}, line {row.line}: the image {row.file!r} {cause}")
-        return found[0]
-
-    @cached_property
-    def _by_name(self) -> dict[str, list[str]]:
-        index = defaultdict(list)
-        for name in filter(is_image, self.folder.names()):
-            file = PurePosixPath(composed(name).casefold())
-            for key in {str(file), str(file.with_suffix("")), file.name, file.stem}:
-                index[key].append(name)
-        return index
+def _images_by_name(folder: Folder) -> dict[str, list[str]]:
+    index = defaultdict(list)
+    for name in filter(is_image, folder.names()):
+        file = PurePosixPath(composed(name).casefold())
+        for key in {str(file), str(file.with_suffix("")), file.name, file.stem}:
+            index[key].append(name)
+    return index

@@ -7,8 +7,8 @@ from typing import Any, Literal, TypeVar
 from torch import Tensor, nn
 
 from robustlit.data import ImageSet, Preprocessing, as_image_set, match_to_model
+from robustlit.data.classes import match_to_clean, match_to_outputs
 from robustlit.data.normalised import Denormaliser
-from robustlit.data.ordering import match_to_clean, match_to_outputs
 from robustlit.data.record import record_in
 from robustlit.errors import InputError
 from robustlit.evaluation.evaluator import Evaluator

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import robustlit
-from robustlit.data import arrays, as_image_set, digests, from_arrays
+from robustlit.data import arrays, as_image_set, from_arrays, storage
 from robustlit.data.storage import Folder
 
 
@@ -47,9 +47,9 @@ def test_a_file_is_hashed_once(folder, monkeypatch):
 
 @pytest.mark.parametrize("mapped", [False, True])
 def test_a_sample_of_a_large_set_is_covered_and_the_rest_is_not_read(folder, write, monkeypatch, mapped):
-    monkeypatch.setattr(digests, "LARGE_FILES", 10)
+    monkeypatch.setattr(storage, "LARGE_FILES", 10)
     monkeypatch.setattr(arrays, "LARGE_BYTES", 10)
-    monkeypatch.setattr(digests, "_SPREAD", 1)
+    monkeypatch.setattr(storage, "_SPREAD", 1)
     network, path = nn.Sequential(nn.Flatten(), nn.Linear(64, 2)), folder.parent / "arrays" if mapped else folder
 
     def details(edited=None, limit=3):

@@ -12,7 +12,7 @@ from torchvision.datasets import ImageFolder
 
 import robustlit
 from robustlit.cli import main
-from robustlit.data import as_image_set, decoding, digests, load_shift, load_test_set, load_training_sets, pin_splits
+from robustlit.data import as_image_set, decoding, load_shift, load_test_set, load_training_sets, pin_splits, storage
 from robustlit.data.identity import pixel_keys
 from robustlit.data.record import record_in
 from robustlit.data.sketches import shares_a_triple, sketch
@@ -125,7 +125,7 @@ def test_jpeg_files_are_recognised_under_another_decoder(tmp_path, monkeypatch):
     path = shutil.move(path, tmp_path / "elsewhere")
     decode = decoding.FileReader.original
     monkeypatch.setattr(decoding.FileReader, "original", lambda *args: decode(*args).point(lambda level: level ^ 1))
-    digests._kept.cache_clear()
+    storage._kept.cache_clear()
     assert torch.equal(as_image_set(path, held_out=record).indices, held)
     (path / "0" / "000.jpg").unlink()
     with refused():
