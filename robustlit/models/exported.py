@@ -73,12 +73,13 @@ def _free_batch_size(module: fx.GraphModule) -> bool:
 
 def _keeps_images_apart(node: fx.Node, varying: set[fx.Node]) -> bool:
     """Whether the result has a row for each image, from that image alone, as each of the ``varying`` nodes has."""
-    if not is_operator(node.target) or not isinstance(result := node.meta.get("val"), Tensor):
+    operator: Any = node.target
+    if not is_operator(operator) or not isinstance(result := node.meta.get("val"), Tensor):
         return False
     operands: list[fx.Node] = []
     fx.node.map_arg((node.args, node.kwargs), operands.append)
     name, (source, *others) = _name(node), operands
-    if torch.Tag.pointwise in node.target.tags and (source in varying or not schema_of(node.target).is_mutable):
+    if torch.Tag.pointwise in operator.tags and (source in varying or not schema_of(operator).is_mutable):
         # A constant must not have a row for each image of the traced batch.
         values = [(operand in varying, operand.meta.get("val")) for operand in operands]
         return all(
@@ -100,7 +101,8 @@ def _is_shared(constant: Tensor, result: Tensor) -> bool:
 
 
 def _name(node: fx.Node) -> str:
-    return node.target.overloadpacket.__name__.removesuffix("_") if is_operator(node.target) else ""
+    operator: Any = node.target
+    return operator.overloadpacket.__name__.removesuffix("_") if is_operator(operator) else ""
 
 
 def _batch_sizes(program: ExportedProgram) -> range:

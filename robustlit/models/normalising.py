@@ -11,6 +11,7 @@ from robustlit.errors import InputError
 from robustlit.models.building import behind, normalisation
 from robustlit.modes import device_of, in_eval_mode, keeping_random_state
 from robustlit.settings.model import Normalisation
+from robustlit.watching import eagerly
 
 
 def leading_normalisation(network: nn.Module) -> Normalisation | None:
@@ -31,8 +32,8 @@ def normalising(network: nn.Module, stated: Normalisation | None, shape: Sequenc
     device = device_of(network)
     layer = normalisation(stated.mean, stated.std, channels=shape[0]).to(device)
     images = torch.rand(2, *shape, generator=torch.Generator().manual_seed(0)).to(device)
-    with in_eval_mode(network), keeping_random_state(device), _Lookout(layer(images)) as lookout:
-        getattr(network, "_orig_mod", network)(images)  # compiled code would hide its steps
+    with in_eval_mode(network), keeping_random_state(device), eagerly(), _Lookout(layer(images)) as lookout:
+        network(images)
     if lookout.seen:
         return network
     if leading_normalisation(network):

@@ -10,6 +10,8 @@ from torchvision import transforms
 import robustlit
 from robustlit.errors import InputError
 from robustlit.models import Card, LoadedModel, Normalize
+from robustlit.models.normalising import normalising
+from robustlit.settings.model import Normalisation
 
 STATED = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 normalize = transforms.Normalize(**STATED)
@@ -68,6 +70,8 @@ def test_a_network_that_normalises_is_not_normalised_twice(body, results, by_han
 
 def test_a_normalisation_inside_forward_is_seen(body, results, by_hand):
     assert results(Inside(body), normalize, model=STATED) == by_hand
+    compiled = torch.compile(Inside(body), backend="aot_eager")
+    assert normalising(compiled, Normalisation(**STATED), (3, 4, 4)) is compiled
 
 
 def test_bright_images_need_the_switch_and_a_shift_keeps_its_own_reading(body):
