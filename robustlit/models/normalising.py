@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from robustlit.errors import InputError
 from robustlit.models.building import behind, normalisation
 from robustlit.modes import device_of, in_eval_mode, keeping_random_state
 from robustlit.settings.model import Normalisation
+from robustlit.torch_private import Operators
 from robustlit.watching import eagerly
 
 
@@ -32,26 +32,20 @@ def normalising(network: nn.Module, stated: Normalisation | None, shape: Sequenc
     device = device_of(network)
     layer = normalisation(stated.mean, stated.std, channels=shape[0]).to(device)
     images = torch.rand(2, *shape, generator=torch.Generator().manual_seed(0)).to(device)
-    with in_eval_mode(network), keeping_random_state(device), eagerly(), _Lookout(layer(images)) as lookout:
+    sought, matches = layer(images), []
+
+    def look(operator: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        result = operator(*args, **kwargs)
+        if isinstance(result, Tensor) and result.shape == sought.shape and result.is_floating_point():
+            matches.append(torch.allclose(result.to(sought), sought, rtol=1e-2, atol=1e-2))
+        return result
+
+    with in_eval_mode(network), keeping_random_state(device), eagerly(), Operators(look):
         network(images)
-    if lookout.seen:
+    if any(matches):
         return network
     if leading_normalisation(network):
         raise InputError("the network normalises by itself, with other values; leave out model.mean and model.std")
     whole = behind(layer, network)
     whole.training = layer.training = network.training
     return whole
-
-
-class _Lookout(TorchFunctionMode):
-    """Notes whether any step of a computation gives the ``sought`` tensor."""
-
-    def __init__(self, sought: Tensor) -> None:
-        super().__init__()
-        self.sought, self.seen = sought, False
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if isinstance(result, Tensor) and result.shape == self.sought.shape and result.is_floating_point():
-            self.seen |= torch.allclose(result.to(self.sought), self.sought, rtol=1e-2, atol=1e-2)
-        return result

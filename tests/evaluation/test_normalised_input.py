@@ -68,10 +68,11 @@ def test_a_network_that_normalises_is_not_normalised_twice(body, results, by_han
     assert results(loaded, normalize, model=stated) == by_hand
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
 def test_a_normalisation_inside_forward_is_seen(body, results, by_hand):
     assert results(Inside(body), normalize, model=STATED) == by_hand
-    compiled = torch.compile(Inside(body), backend="aot_eager")
-    assert normalising(compiled, Normalisation(**STATED), (3, 4, 4)) is compiled
+    for hidden in (torch.compile(Inside(body), backend="aot_eager"), torch.jit.trace(Inside(body), IMAGES)):
+        assert normalising(hidden, Normalisation(**STATED), (3, 4, 4)) is hidden
 
 
 def test_bright_images_need_the_switch_and_a_shift_keeps_its_own_reading(body):
