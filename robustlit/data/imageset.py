@@ -44,6 +44,13 @@ def images_and_labels(batch: Any) -> tuple[Any, Any]:
     return batch[0], batch[1]
 
 
+def images_of(batch: Any) -> Any:
+    """The images of a batch that may have no labels."""
+    if isinstance(batch, Mapping):
+        return _usual_value(batch, "images")
+    return batch[0] if isinstance(batch, tuple | list) and batch else batch
+
+
 def _usual_value(batch: Mapping[Any, Any], part: str) -> Any:
     found = [key for key in batch if str(key).lower() in _USUAL_KEYS[part]]
     if len(found) == 1:
