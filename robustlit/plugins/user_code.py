@@ -19,7 +19,7 @@ _INSTALLED = {"site-packages", "dist-packages"}
 _EVER_CHANGING = ("/dev", "/proc", "/sys")
 _SYSTEM = ("/etc", "/lib", "/run", "/usr", "/var/cache", "/var/lib", "/System", "/Windows", sys.prefix, sys.base_prefix)
 _CACHE_VARIABLES = ("HF_HOME", "MPLCONFIGDIR", "TORCH_HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME")
-_LIBRARIES = {"robustlit", "timm", "torch", "torchmetrics", "torchvision"}
+_LIBRARIES = {"lightning", "robustlit", "timm", "torch", "torchmetrics", "torchvision"}
 _watchers: list["UserCode"] = []
 
 
