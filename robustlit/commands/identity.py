@@ -27,7 +27,7 @@ Hashes = dict[str, str]
 
 # These change how a run is carried out or mirrored, and none of its results.
 _INCIDENTAL = (
-    *("out", "overwrite", "wandb", "trainer.enable_progress_bar", "corruptions.cache_mb"),
+    *("out", "overwrite", "wandb", "trainer.logger", "trainer.enable_progress_bar", "corruptions.cache_mb"),
     *("data.workers", "data.download", "shifts.*.download", "data.held_out"),
 )
 # These say where something is. What counts is the content that is found there.
