@@ -13,7 +13,7 @@ Precision = Literal["float32", "half", "bfloat16", "float16"]
 
 class BoundsSettings(Schema):
     engine: EngineName = "auto"
-    """`auto` trains with auto_LiRPA where it is installed, and certifies natively where that covers the network."""
+    """`auto` trains `crown_ibp` with auto_LiRPA, and is native otherwise; each gives way where the other is needed."""
     compile: bool = False
     """Fuse the native engine's training kernels with `torch.compile`, and prefer that engine. Meant for a GPU."""
 
