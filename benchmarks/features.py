@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, get_args
 
 from benchmarks.harness import argument_parser, command, print_table, timed
 from robustlit.scenario import builtin_scenarios
-from robustlit.schema import schemas_in, tag_of
+from robustlit.schema import tag_of
 from robustlit.settings.certify import BoundMethod
-from robustlit.settings.methods import MethodSettings, NoiseMethod, RampedMethod
+from robustlit.settings.methods import METHODS, NoiseMethod, RampedMethod
 
 # This process never imports torch, as its memory would count towards that of the processes that it starts.
 WORK = "benchmarks.workloads"
@@ -35,7 +35,7 @@ class Feature(NamedTuple):
 
 
 def features() -> Iterator[Feature]:
-    for method in schemas_in(MethodSettings):
+    for method in METHODS.values():
         config = {
             "method": {"name": tag_of(method)} | ({"warmup": 0} if issubclass(method, RampedMethod) else {}),
             "threat": {"norm": "l2", "eps": 0.25} if issubclass(method, NoiseMethod) else {"eps": 0.02},

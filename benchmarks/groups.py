@@ -120,7 +120,7 @@ def _trained(folder: Path, source: str, case: Case | None, method: Method, eps: 
     network = build_network(ModelSettings(), shape=train.shape, classes=len(train.classes), mean=mean, std=std)
     game, bounds = case.game(seed) if case else None, BoundsSettings(engine="native")
     module = build_module(network, method, threat=Threat(eps=eps), game=game, bounds=bounds, seed=seed)
-    data = ImageDataModule((train, train.subset(slice(0))), settings, seed=seed, filling=module.filling)
+    data = ImageDataModule(settings, seed=seed, sets=(train, train.subset(slice(0))))
     trainer = Trainer(max_steps=steps, accelerator="cpu", barebones=True)
     with count_passes(network) as passes:
         trainer.fit(module, datamodule=data)

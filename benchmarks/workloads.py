@@ -78,7 +78,7 @@ def train(file: Path) -> None:
     network = build_network(config.model, shape=sets.train.shape, classes=len(sets.train.classes))
     game = config.scenario[0].resolve(sets.train.classes) if config.scenario else None
     module = build_module(network, config.method, threat=config.threat, game=game)
-    Trainer(max_epochs=1, **QUIET).fit(module, ImageDataModule(sets, config.data, filling=module.filling))
+    Trainer(max_epochs=1, **QUIET).fit(module, ImageDataModule(config.data, sets=sets))
 
 
 def evaluate(file: Path, model: Path) -> robustlit.Report:
@@ -129,7 +129,7 @@ def overhead() -> list[list[object]]:
 
     def ours(network: nn.Module, steps: int) -> None:
         Trainer(max_steps=steps, accelerator="cpu", **QUIET).fit(
-            StandardModule(network), ImageDataModule(sets, settings)
+            StandardModule(network), ImageDataModule(settings, sets=sets)
         )
 
     rows = []
