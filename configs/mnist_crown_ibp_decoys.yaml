@@ -21,4 +21,3 @@ method:
     - {name: Morphological, operation: dilation, scale: [2, 5], p: 0.3}
 threat: {norm: linf, eps: 0.3}
 trainer: {max_epochs: 20}
-bounds: {engine: native}

@@ -27,13 +27,18 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 class RunCheckpoints(Checkpoint):
     """After each epoch: the best by ``val/score``, ``count`` evenly spaced ones, and the last, to resume from.
 
-    Without validation, the best is the latest.
+    Without validation, the best is the latest. A run that was told to stop stays stopped when it is resumed.
     """
 
     def __init__(self, dirpath: Path, *, count: int) -> None:
         self.dirpath, self.count = dirpath, count
         self.best_score: float | None = None
         self.kept = 0
+        self.stopped: float | None = None
+        """The share of the run that was done, if it has been told to stop."""
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.should_stop |= self.stopped is not None
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         score = float(trainer.callback_metrics.get("val/score", math.nan))
@@ -44,15 +49,26 @@ class RunCheckpoints(Checkpoint):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.best_score is None:
             trainer.save_checkpoint(self.dirpath / BEST, weights_only=True)
-        due = int(self.count * trainer.global_step // max(trainer.estimated_stepping_batches, 1))
-        if due > self.kept:
+        steps = max(trainer.estimated_stepping_batches, 1)
+        self.stopped = trainer.global_step / steps if trainer.should_stop else None
+        if (due := int(self.count * trainer.global_step // steps)) > self.kept:
             self.kept = due
             trainer.save_checkpoint(self.dirpath / f"epoch-{trainer.current_epoch + 1:03}.ckpt", weights_only=True)
         # Last of all, as a run that resumes from it takes the others for written.
         trainer.save_checkpoint(self.dirpath / LAST, weights_only=False)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_score": self.best_score, "kept": self.kept}
+        return {"best_score": self.best_score, "kept": self.kept, "stopped": self.stopped}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best_score, self.kept = state_dict["best_score"], state_dict["kept"]
+        self.stopped = state_dict.get("stopped")
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def stopped_at(folder: Path) -> float | None:
+    """From the file, since the callback itself may have run in another process."""
+    return read_checkpoint(folder / LAST)["callbacks"][RunCheckpoints.__qualname__].get("stopped")

@@ -1,14 +1,17 @@
 """Evaluating each saved checkpoint while training goes on."""
 
 import warnings
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import Logger
 from pydantic import TypeAdapter
 
+from robustlit.callbacks.checkpoints import read_checkpoint
 from robustlit.data import Preprocessing
 from robustlit.errors import InputError
 from robustlit.evaluation.evaluator import Evaluator
@@ -27,14 +30,23 @@ class EvaluateCheckpoints(Callback):
     ``data`` and ``options`` are those of ``robustlit.evaluate``. Every checkpoint meets the same seeded sample of at
     most ``sample`` images of each set, so that the curves compare. The figures go to the loggers and to ``history``,
     and never to ``callback_metrics``, so that no checkpoint can be chosen by test data.
-    ``record`` is a JSON file that keeps the history, for a resumed run to go on with.
+    ``record`` is a JSON file that keeps the history, for a resumed run to go on with. ``loggers`` narrows the
+    Trainer's to those that may see test figures.
     """
 
     def __init__(
-        self, data: Any, *, sample: int = 200, pattern: str = "*.ckpt", record: Path | None = None, **options: Any
+        self,
+        data: Any,
+        *,
+        sample: int = 200,
+        pattern: str = "*.ckpt",
+        record: Path | None = None,
+        loggers: Sequence[Logger] | None = None,
+        **options: Any,
     ) -> None:
         self.data, self.sample, self.pattern, self.record, self.options = data, sample, pattern, record, options
         self.evaluator = data if isinstance(data, Evaluator) else None
+        self.loggers = loggers
         self.history: list[Snapshot] = []
         self._seen: set[tuple[Path, int]] = set()
         self._pending = False
@@ -100,7 +112,7 @@ class EvaluateCheckpoints(Callback):
         if trainer.is_global_zero:
             if self.record:
                 write_text(self.record, _HISTORY.dump_json(self.history).decode())
-            for logger in trainer.loggers:
+            for logger in trainer.loggers if self.loggers is None else self.loggers:
                 logger.log_metrics({key: figure.value for key, figure in snapshot.metrics.items()}, step=snapshot.step)
 
     @staticmethod
@@ -118,5 +130,5 @@ def _saves(saver: Callback) -> bool:
 
 
 def _read(path: Path) -> tuple[int, dict[str, torch.Tensor]]:
-    checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    checkpoint = read_checkpoint(path)
     return checkpoint["global_step"], checkpoint["state_dict"]

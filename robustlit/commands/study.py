@@ -14,6 +14,7 @@ from robustlit.evaluation.evaluator import Evaluator
 from robustlit.evaluation.options import with_noise_of
 from robustlit.evaluation.report import Report
 from robustlit.models import Card
+from robustlit.modules.registry import checked_method
 from robustlit.reporting import compare
 
 
@@ -35,6 +36,6 @@ def run_study(study: Study) -> list[Report]:
 def _check_test_sets(entry: RecipeRuns) -> None:
     """A missing shift must show now, and not after hours of training."""
     assert entry.training.method
-    card = Card(sigma=entry.training.method.noise(entry.training.threat))
+    card = Card(sigma=checked_method(entry.training.method).noise(entry.training.threat))
     config = with_noise_of(card, next(iter(entry.evaluations.values())).config().with_threat_imported())
     refuse_idle_claims(Evaluator(load_test_set(config.data), config, source=config.data))

@@ -1,9 +1,10 @@
-"""Training and validation batches that depend on the seed, the epoch and the rank alone, so resuming is exact."""
+"""Batches that depend on the seed, the epoch and the rank alone, so resuming is exact."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from math import ceil
 from typing import NamedTuple
 
@@ -13,14 +14,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from robustlit.data.augment import Augmentation
+from robustlit.data.geometry import Preprocessing
 from robustlit.data.imageset import Batch, ImageSet
+from robustlit.data.loading import TrainingSets, load_test_set, load_training_sets, pin_splits
 from robustlit.errors import InputError
 from robustlit.seeding import derive_seed, generator_for
 from robustlit.settings.data import DataSettings
 
 
 class Filling(NamedTuple):
-    """Top up each training batch with images of some classes."""
+    """A module's wish to have each training batch topped up with images of some classes."""
 
     classes: Tensor
     """(K,) bool."""
@@ -41,31 +44,47 @@ class ImageDataModule(LightningDataModule):
     """Reads whole batches from the sets, in this process or in ``settings.workers`` others.
 
     An epoch shows each training image once, on one rank. Fewer images than there are ranks may sit an epoch out, and
-    so may a last batch of one, which batch norm cannot take. Validation shows each image exactly once.
+    so may a last batch of one, which batch norm cannot take. The other loaders show each image exactly once.
+    The splits are those of ``robustlit train`` at this seed, unless ``sets`` gives training and validation images.
     """
 
-    def __init__(
-        self, sets: tuple[ImageSet, ImageSet], settings: DataSettings, *, seed: int = 0, filling: Filling | None = None
-    ) -> None:
+    def __init__(self, settings: DataSettings, *, seed: int = 0, sets: tuple[ImageSet, ImageSet] | None = None) -> None:
         super().__init__()
-        self.train, self.validation = sets
-        self.settings = settings
-        self.seed = seed
-        self.filling = filling
+        self.settings, self.seed = settings, seed
         self.augmentation = Augmentation(settings.augment)
+        if sets:
+            self.sets = TrainingSets(*sets)
+
+    @cached_property
+    def sets(self) -> TrainingSets:
+        return load_training_sets(self._pinned, seed=self.seed)
+
+    @cached_property
+    def test_set(self) -> ImageSet:
+        train = self.sets.train
+        whole = load_test_set(self._pinned, classes=train.classes, preprocessing=Preprocessing(train.shape))
+        return whole.sample(self.settings.limit, seed=self.seed)
+
+    def setup(self, stage: str) -> None:
+        _ = self.sets if stage in ("fit", "validate") else self.test_set
 
     def train_dataloader(self) -> _Loader:
         if not (count := len(self._training_rows(epoch=0))):
-            raise InputError(f"{len(self.train)} training images are too few for {self._world_size} device(s)")
+            raise InputError(f"{len(self.sets.train)} training images are too few for {self._world_size} device(s)")
         return _Loader(count, self._training_batches)
 
     def val_dataloader(self) -> _Loader | list[_Loader]:
-        if not len(self.validation):
-            return []
-        # Every rank takes the same number of steps, even if a batch is then empty.
-        count = ceil(len(self.validation) / (self._world_size * self.settings.batch_size))
-        rows = torch.arange(len(self.validation))[self._rank :: self._world_size].tensor_split(count)
-        return _Loader(count, lambda: self._read(_Batches(self.validation, list(rows))))
+        return self._each_once(self.sets.validation) if len(self.sets.validation) else []
+
+    def test_dataloader(self) -> _Loader:
+        return self._each_once(self.test_set)
+
+    def predict_dataloader(self) -> _Loader:
+        return self._each_once(self.test_set)
+
+    @cached_property
+    def _pinned(self) -> DataSettings:
+        return self.settings if self.settings.held_out else pin_splits(self.settings, seed=self.seed)
 
     @property
     def _rank(self) -> int:
@@ -75,8 +94,14 @@ class ImageDataModule(LightningDataModule):
     def _world_size(self) -> int:
         return self.trainer.world_size if self.trainer else 1
 
+    def _each_once(self, images: ImageSet) -> _Loader:
+        # Every rank takes the same number of steps, even if a batch is then empty.
+        count = ceil(len(images) / (self._world_size * self.settings.batch_size))
+        rows = torch.arange(len(images))[self._rank :: self._world_size].tensor_split(count)
+        return _Loader(count, lambda: self._read(_Batches(images, list(rows))))
+
     def _training_rows(self, epoch: int) -> list[Tensor]:
-        order = torch.randperm(len(self.train), generator=generator_for(self.seed, "order", epoch))
+        order = torch.randperm(len(self.sets.train), generator=generator_for(self.seed, "order", epoch))
         mine = order[: len(order) - len(order) % self._world_size][self._rank :: self._world_size]
         return [rows for rows in mine.split(self.settings.batch_size) if len(rows) >= min(2, self.settings.batch_size)]
 
@@ -84,7 +109,8 @@ class ImageDataModule(LightningDataModule):
         epoch = self.trainer.current_epoch if self.trainer else 0
         done = self.trainer.fit_loop.epoch_loop.batch_idx + 1 if self.trainer else 0  # above 0 on a mid-epoch resume
         seed = derive_seed(self.seed, "epoch", epoch, self._rank)
-        batches = _TrainingBatches(self.train, self._training_rows(epoch), self.augmentation, self.filling, seed)
+        filling = getattr(self.trainer.lightning_module, "filling", None) if self.trainer else None
+        batches = _TrainingBatches(self.sets.train, self._training_rows(epoch), self.augmentation, filling, seed)
         return self._read(batches, start=done)
 
     def _read(self, batches: _Batches, *, start: int = 0) -> Iterator[Batch | FilledBatch]:

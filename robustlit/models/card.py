@@ -1,11 +1,15 @@
 """What a checkpoint says about itself."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from pydantic import Field
 from torch import nn
 
 from robustlit.errors import InputError
+from robustlit.models.building import behind, normalisation
+from robustlit.models.layers import Normalize
 from robustlit.scenario import Scenario
 from robustlit.schema import Radius, Schema
 from robustlit.settings.model import ModelSettings, Shape
@@ -39,6 +43,29 @@ def network_and_card(module: nn.Module) -> tuple[nn.Module, Card]:
     """One of our LightningModules gives its plain network and its card. Any other module is the network."""
     card = getattr(module, "full_card", None)
     return (module.get_submodule("network"), card) if isinstance(card, Card) else (module, Card())
+
+
+def with_normalisation(
+    network: nn.Module, card: Card, model: ModelSettings | Mapping[str, Any] | None
+) -> tuple[nn.Module, Card]:
+    """From a network that expects the normalisation in ``model`` to one that takes [0, 1], and a card that says so."""
+    stated = ModelSettings.parse(model or {}, source="model").model_dump(exclude_defaults=True)
+    if others := stated.keys() - {"mean", "std"}:
+        raise InputError(f"model.{min(others)} does not apply to a network that is already built; give mean and std")
+    if not stated:
+        return network, card
+    mean, std = stated.get("mean"), stated.get("std")
+    wanted = normalisation(mean, std, channels=card.shape[0] if card.shape else None)
+    first = next(layer for layer in network.modules() if not list(layer.children()))
+    known = card.model or ModelSettings(factory=f"{type(network).__module__}:{type(network).__name__}")
+    if not isinstance(first, Normalize):
+        network = behind(wanted, network)
+    elif first is not getattr(network, "normalize", None) or not all(
+        len(ours) in (1, len(theirs)) and torch.allclose(ours, theirs.cpu().float(), atol=1e-6)
+        for ours, theirs in zip(wanted.buffers(), first.buffers(), strict=True)
+    ):
+        raise InputError("the network's first layer normalises already; leave out that layer, or model's mean and std")
+    return network, card.model_copy(update={"model": known.model_copy(update={"mean": mean, "std": std})})
 
 
 def card_of(content: Any, *, source: str) -> Card | None:

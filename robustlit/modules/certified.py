@@ -9,11 +9,13 @@ import torch
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
+from torchmetrics import Metric
 
 from robustlit.certify.engine import BoundEngine, Bounds
 from robustlit.certify.selection import make_engine
 from robustlit.data.imageset import Batch
-from robustlit.modules.base import RobustModule
+from robustlit.metrics import CertifiedConfusion
+from robustlit.modules.base import Outcomes, RobustModule
 from robustlit.seeding import generator_for
 from robustlit.settings.certify import BoundMethod
 from robustlit.settings.methods import CrownIbp, Ibp, RampedMethod
@@ -48,11 +50,11 @@ def initialise_for_ibp(network: nn.Module, generator: torch.Generator) -> None:
 class CertifiedModule(RobustModule[R]):
     """In training, batch norm is bounded at the statistics of the clean batch; in validation, at running ones."""
 
-    measures: ClassVar[tuple[str, ...]] = ("certified_accuracy",)
+    scored_by: ClassVar[tuple[str, ...]] = ("certified_accuracy",)
     verifier: ClassVar[BoundMethod] = "ibp"
     """The cheapest bound that suits networks trained this way, which validation uses."""
-
-    prefers_native: ClassVar[bool] = False
+    prefers_native: ClassVar[bool] = True
+    """Whether ``bounds.engine=auto`` tries the native engine before auto_LiRPA."""
 
     _engine: BoundEngine | None = None
 
@@ -63,8 +65,7 @@ class CertifiedModule(RobustModule[R]):
         """Built at first use, when the network is on its device, and left out of checkpoints."""
         if self._engine is None:
             with self.seeded("engine"):  # tracing may draw, which would shift this step's randomness after a resume
-                options = self.bounds.model_dump()
-                options["prefer_native"] = self.prefers_native
+                options = dict(self.bounds, prefer_native=self.prefers_native)
                 engine = make_engine(self.network, images.shape[1:], training=True, **options)
             self._engine, self.engine_name = engine, engine.name
             rank_zero_only(log.info)(f"{self.method.name} computes bounds with the {engine.name} engine")
@@ -73,8 +74,7 @@ class CertifiedModule(RobustModule[R]):
     def setup(self, stage: str) -> None:
         self._engine = None  # the device may have changed since the last run
         # Lightning loads a checkpoint after this hook, so a resumed run keeps its weights.
-        afresh = stage == "fit" and self.global_step == 0
-        if afresh and isinstance(self.method, Ibp | CrownIbp) and self.method.initialise:
+        if stage == "fit" and self.untrained and isinstance(self.method, Ibp | CrownIbp) and self.method.initialise:
             initialise_for_ibp(self.network, generator_for(self.seed, "initialise"))
 
     def propagate(self, images: Tensor) -> Bounds:
@@ -90,10 +90,17 @@ class CertifiedModule(RobustModule[R]):
     def warmup_loss(self, images: Tensor, labels: Tensor) -> Tensor:
         return cross_entropy(self.network(images), labels)
 
-    def measure(self, batch: Batch, correct: Tensor) -> dict[str, Tensor]:
-        margins = self.validation_margins(batch.images, batch.labels)
-        proved = (margins > 0) | one_hot(batch.labels, margins.shape[1]).to(torch.bool)
-        return {"certified_accuracy": correct & proved.all(dim=1)}
+    def make_metrics(self) -> dict[str, Metric]:
+        return super().make_metrics() | {"confusion": CertifiedConfusion()}
+
+    def measure(self, batch: Batch, predictions: Tensor) -> Outcomes:
+        margins = self.validation_margins(batch.images, predictions)
+        certified = ((margins > 0) | one_hot(predictions, margins.shape[1]).to(torch.bool)).all(dim=1)
+        return super().measure(batch, predictions) | {"confusion": (predictions == batch.labels, certified)}
+
+    def figures(self) -> dict[str, Tensor]:
+        found = super().figures()
+        return found | {"certified_accuracy": found["confusion/correct_certified"]}
 
     def validation_margins(self, images: Tensor, reference: Tensor) -> Tensor:
         engine = self.engine(images)

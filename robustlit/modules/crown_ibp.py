@@ -17,7 +17,7 @@ class CrownIbpModule(CertifiedModule[CrownIbp]):
     Both weights move in step with the radius. Loss fusion yields no margins, so under it beta mixes the two losses.
     """
 
-    settings = CrownIbp
+    prefers_native = False
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         bounds = self.propagate(images)

@@ -1,5 +1,6 @@
 """Certified training that also learns where to withhold a certificate."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from math import ceil
 
@@ -22,6 +23,7 @@ class CrownIbpDecoysModule(CrownIbpModule):
 
     settings = CrownIbpDecoys
     method: CrownIbpDecoys
+    prefers_native = True
 
     @cached_property
     def scramble(self) -> Augmentation:
@@ -42,6 +44,7 @@ class CrownIbpDecoysModule(CrownIbpModule):
         least = margins[real:].scatter(1, answers[:, None], torch.inf).amin(dim=1)
         return loss + method.weight * (least + method.margin).relu().mean()
 
-    def on_train_batch_start(self, batch: list[Tensor], batch_idx: int) -> None:
-        if batch_idx == 0:
+    def batch_loss(self, batch: Sequence[Tensor]) -> Tensor:
+        if self.global_step == 0:
             self.scramble(batch[0][:1], [0])  # a faulty pipeline fails now, not after the ramp
+        return super().batch_loss(batch)

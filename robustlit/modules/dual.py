@@ -9,9 +9,7 @@ from robustlit.settings.methods import Dual
 class DualModule(CertifiedModule[Dual]):
     """The bound is exact in every layer, without random projections, so it suits small networks."""
 
-    settings = Dual
     verifier = "dual"
-    prefers_native = True  # auto_LiRPA takes minutes and gigabytes where the native engine takes seconds
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         return margin_loss(self.propagate(images).margins(labels, method="dual"), labels)

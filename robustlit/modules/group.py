@@ -1,16 +1,19 @@
 """Training against a scenario: robustness is spent only on the mistakes that matter (Lin et al., NDSS 2024)."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, softplus
+from torch.nn.functional import cross_entropy, one_hot, softplus
+from torchmetrics import Metric
 
 from robustlit.attacks import losses, training_pgd
 from robustlit.data.datamodule import FilledBatch, Filling
 from robustlit.data.imageset import Batch
-from robustlit.modules.base import RobustModule
+from robustlit.metrics import GroupRobustness
+from robustlit.modules.base import Outcomes, RobustModule
 from robustlit.modules.certified import CertifiedModule, mixed_margins
 from robustlit.modules.schedules import between
 from robustlit.modules.search import VALIDATION_STEPS, attack_labels
@@ -25,6 +28,8 @@ class GroupModule(RobustModule[G]):
     The cheapest way to lose no game is never to predict a target. ``target_weight`` resists that until the training
     images are fitted, and ``target_margin`` also after that, as in Cao et al. (2019).
     """
+
+    measures = ("target_accuracy",)
 
     @property
     def pairs(self) -> Tensor:
@@ -53,23 +58,30 @@ class GroupModule(RobustModule[G]):
         weights = torch.where(self.pairs.any(dim=0)[labels], self.method.target_weight, 1.0)
         return (weights * cross_entropy(self.handicapped(logits), labels, reduction="none")).mean()
 
-    def held(self, sources: Batch, targets: Tensor) -> Tensor:
-        """(N,) bool: which validation images reach none of their ``targets``."""
+    def reachable(self, sources: Batch, targets: Tensor) -> Tensor:
+        """(N, K) bool: the classes that an attack on these images reaches, or that no bound rules out."""
         raise NotImplementedError
 
-    def measure(self, batch: Batch, correct: Tensor) -> dict[str, Tensor]:
-        outcomes = {"target_accuracy": correct[self.pairs.any(dim=0)[batch.labels]]}
+    def make_metrics(self) -> dict[str, Metric]:
+        assert self.game is not None
+        alone = replace(self.game, need=None, draws_target=False)
+        return super().make_metrics() | {self.scored_by[-1]: GroupRobustness(alone)}
+
+    def measure(self, batch: Batch, predictions: Tensor) -> Outcomes:
+        outcomes = super().measure(batch, predictions)
+        outcomes["target_accuracy"] = (predictions == batch.labels)[self.pairs.any(dim=0)[batch.labels]]
         sources = batch.rows(self.pairs.any(dim=1)[batch.labels])
         if len(sources.labels):
-            outcomes[self.measures[1]] = self.held(sources, self.pairs[sources.labels])
+            reachable = self.reachable(sources, self.pairs[sources.labels])
+            outcomes[self.scored_by[-1]] = reachable, sources.labels, sources.indices
         return outcomes
 
-    def score(self, shares: Mapping[str, Tensor]) -> Tensor:
+    def score(self, figures: Tensor) -> Tensor:
         """Accuracy * accuracy on targets * group robustness: a network that stops predicting targets scores 0.
 
         Robustness is against a lone attacker, also in a team game. A factor with no validation image is left out.
         """
-        return torch.stack(list(shares.values())).nan_to_num(1.0).prod()
+        return figures.nan_to_num(1.0).prod()
 
 
 class GroupAdversarialModule(GroupModule[GroupAdversarial]):
@@ -79,8 +91,7 @@ class GroupAdversarialModule(GroupModule[GroupAdversarial]):
     replays each batch with one attack step at a time; here each batch gets a whole PGD attack.
     """
 
-    settings = GroupAdversarial
-    measures = ("target_accuracy", "group_attacked")
+    scored_by = ("accuracy", "target_accuracy", "group_attacked")
 
     def loss(self, images: Tensor, labels: Tensor, *, plain: int | None = None) -> Tensor:
         threat, method = self.step_threat, self.method
@@ -97,13 +108,13 @@ class GroupAdversarialModule(GroupModule[GroupAdversarial]):
         penalties = penalty(self.handicapped(attacked_logits), targets)
         return self.plain_loss(logits, labels[:plain]) + method.weight * _mean(penalties)
 
-    def held(self, sources: Batch, targets: Tensor) -> Tensor:
+    def reachable(self, sources: Batch, targets: Tensor) -> Tensor:
         # MDMAX, since an attack other than the one trained on is harder to flatter.
         attacked = training_pgd(
             self.network, sources.images, lambda z: losses.mdmax(z, targets), self.full_threat, steps=VALIDATION_STEPS
         )
-        predictions = torch.stack([self.network(points).argmax(dim=1) for points in (sources.images, attacked)], dim=1)
-        return ~targets.gather(1, predictions).any(dim=1)
+        predictions = torch.stack([self.network(points).argmax(dim=1) for points in (sources.images, attacked)])
+        return one_hot(predictions, targets.shape[1]).any(dim=0)
 
 
 class GroupCertifiedModule(GroupModule[GroupCertified], CertifiedModule[GroupCertified]):
@@ -112,8 +123,7 @@ class GroupCertifiedModule(GroupModule[GroupCertified], CertifiedModule[GroupCer
     No other margin is bounded, so no capacity goes into proving what the scenario does not ask.
     """
 
-    settings = GroupCertified
-    measures = ("target_accuracy", "group_certified")
+    scored_by = ("accuracy", "target_accuracy", "group_certified")
 
     def warmup_loss(self, images: Tensor, labels: Tensor) -> Tensor:
         return self.plain_loss(self.network(images), labels)
@@ -126,9 +136,9 @@ class GroupCertifiedModule(GroupModule[GroupCertified], CertifiedModule[GroupCer
         penalties = softplus(leads.masked_fill(~targets, -losses.FAR).logsumexp(dim=1))[targets.any(dim=1)]
         return self.plain_loss(bounds.logits[:plain], labels[:plain]) + method.weight * self.strength * _mean(penalties)
 
-    def held(self, sources: Batch, targets: Tensor) -> Tensor:
+    def reachable(self, sources: Batch, targets: Tensor) -> Tensor:
         harmless = self.network(sources.images).masked_fill(targets, -torch.inf).argmax(dim=1)
-        return ((self.validation_margins(sources.images, harmless) > 0) | ~targets).all(dim=1)
+        return ~(self.validation_margins(sources.images, harmless) > 0)
 
 
 def _likelihood(logits: Tensor, targets: Tensor) -> Tensor:

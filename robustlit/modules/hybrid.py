@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from robustlit.data.imageset import Batch
+from robustlit.modules.base import Outcomes
 from robustlit.modules.certified import CertifiedModule, margin_loss
 from robustlit.modules.search import attack_labels, survives
 from robustlit.settings.methods import MtlIbp, RampedMethod, Sabr
@@ -17,18 +18,17 @@ R = TypeVar("R", bound=RampedMethod)
 class HybridModule(CertifiedModule[R]):
     """Scores the middle of the bracket, since cheap bounds alone understate these networks."""
 
-    measures = ("certified_accuracy", "attacked_accuracy")
+    measures = ("attacked_accuracy",)
+    scored_by = ("certified_accuracy", "attacked_accuracy")
     verifier = "crown_ibp"
 
-    def measure(self, batch: Batch, correct: Tensor) -> dict[str, Tensor]:
-        unbroken = correct & survives(self.network, batch, self.full_threat)
-        return super().measure(batch, correct) | {"attacked_accuracy": unbroken}
+    def measure(self, batch: Batch, predictions: Tensor) -> Outcomes:
+        unbroken = survives(self.network, batch, predictions, self.full_threat)
+        return super().measure(batch, predictions) | {"attacked_accuracy": unbroken}
 
 
 class MtlIbpModule(HybridModule[MtlIbp]):
     """De Palma et al. (2024): (1 - alpha) * adversarial loss + alpha * IBP loss."""
-
-    settings = MtlIbp
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         attacked = attack_labels(self.network, images, labels, self.step_threat, steps=self.method.steps)
@@ -39,8 +39,6 @@ class MtlIbpModule(HybridModule[MtlIbp]):
 
 class SabrModule(HybridModule[Sabr]):
     """Müller et al. (2023), without ReLU shrinking. The small ball always lies inside the full one."""
-
-    settings = Sabr
 
     def why_unfit(self, threat: Threat) -> str:
         return Ball.needed(threat, by="method sabr").why_unprovable()

@@ -19,8 +19,6 @@ TINY = 1e-12
 
 
 class IbpModule(CertifiedModule[Ibp]):
-    settings = Ibp
-
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         bounds = self.propagate(images)
         robust = margin_loss(bounds.margins(labels, method="ibp"), labels)

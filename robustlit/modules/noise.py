@@ -6,10 +6,10 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, one_hot
 
 from robustlit.data.imageset import Batch
-from robustlit.modules.base import RobustModule
+from robustlit.modules.base import Outcomes, RobustModule
 from robustlit.modules.search import attack_labels
 from robustlit.seeding import Draws
 from robustlit.settings.methods import Consistency, GaussianNoise, NoiseMethod, SmoothAdv
@@ -18,6 +18,7 @@ from robustlit.threat import Threat
 N = TypeVar("N", bound=NoiseMethod)
 
 VALIDATION_DRAWS = 8
+PREDICTION_DRAWS = 100
 
 
 class NoiseModule(RobustModule[N]):
@@ -26,7 +27,7 @@ class NoiseModule(RobustModule[N]):
     A few draws estimate that share. It ranks checkpoints, and certifies nothing.
     """
 
-    measures = ("enough_votes",)
+    measures = scored_by = ("enough_votes",)
 
     @property
     def sigma(self) -> float:
@@ -39,19 +40,28 @@ class NoiseModule(RobustModule[N]):
         """(draws, N, C, H, W)."""
         return self.sigma * torch.randn(draws, *images.shape, dtype=images.dtype, device=images.device)
 
-    def measure(self, batch: Batch, correct: Tensor) -> dict[str, Tensor]:
+    def predict(self, images: Tensor, indices: Tensor) -> Tensor:
+        """(N, K): each class's share of the votes of noisy copies, since the smoothed classifier is the deployed one.
+
+        The largest share estimates its prediction, without abstaining or certifying. ``module(images)`` gives logits.
+        """
+        draws, votes = Draws.of(indices, self.seed, "prediction noise", device=self.device), torch.tensor(0)
+        for _ in range(PREDICTION_DRAWS):
+            logits = self.network(images + self.sigma * draws.normal(*images.shape[1:]))
+            votes = votes + one_hot(logits.argmax(dim=1), logits.shape[1])
+        return votes / PREDICTION_DRAWS
+
+    def measure(self, batch: Batch, predictions: Tensor) -> Outcomes:
         draws = Draws.of(batch.indices, self.seed, "validation noise", device=self.device)
         noise = self.sigma * draws.normal(VALIDATION_DRAWS, *batch.images.shape[1:])
         votes = sum(self.network(batch.images + one).argmax(dim=1) == batch.labels for one in noise.unbind(dim=1))
         radius = self.threat.eps * self.threat.l2_per_eps(batch.images.shape[1:]) if self.threat else 0.0
         needed = min(math.floor(VALIDATION_DRAWS * NormalDist().cdf(radius / self.sigma)) + 1, VALIDATION_DRAWS)
-        return {"enough_votes": torch.as_tensor(votes) >= needed}
+        return super().measure(batch, predictions) | {"enough_votes": torch.as_tensor(votes) >= needed}
 
 
 class GaussianNoiseModule(NoiseModule[GaussianNoise]):
     """Cohen et al. (2019)."""
-
-    settings = GaussianNoise
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         return cross_entropy(self.network(images + self.draw_noise(images, 1)[0]), labels)
@@ -59,8 +69,6 @@ class GaussianNoiseModule(NoiseModule[GaussianNoise]):
 
 class SmoothAdvModule(NoiseModule[SmoothAdv]):
     """Salman et al. (2019): attack the mean prediction under fixed noise, then train under that same noise."""
-
-    settings = SmoothAdv
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         noisy = _UnderNoise(self.network, self.draw_noise(images, self.method.draws))
@@ -70,8 +78,6 @@ class SmoothAdvModule(NoiseModule[SmoothAdv]):
 
 class ConsistencyModule(NoiseModule[Consistency]):
     """Jeong and Shin (2020): adds KL(mean prediction || each copy's) and the entropy of the mean prediction."""
-
-    settings = Consistency
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         each = _UnderNoise(self.network, self.draw_noise(images, self.method.draws)).log_probabilities(images)

@@ -1,6 +1,12 @@
 """Schedules as pure functions of the share of the run that is done. They hold no state, so they resume exactly."""
 
 import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from robustlit.settings.methods import RampedMethod
 
@@ -37,3 +43,25 @@ def rate_factor(schedule: str, done: float, *, hold: float) -> float:
         hold = min(hold, 0.9)
         done = max(done - hold, 0) / (1 - hold)
     return (1 + math.cos(math.pi * done)) / 2
+
+
+class RunSchedule(LRScheduler):
+    """Each group's first rate times ``factor()``, which follows the Trainer's step, so there is nothing to save."""
+
+    def __init__(self, optimizer: Optimizer, factor: Callable[[], float]) -> None:
+        self.factor: Callable[[], float] = lambda: 1.0  # torch asks at once, before the run's length is known
+        super().__init__(optimizer)
+        self.factor = factor
+
+    def get_lr(self) -> list[float | Tensor]:
+        # Fine-tuning callbacks add groups as they go.
+        self.base_lrs += [group["lr"] for group in self.optimizer.param_groups[len(self.base_lrs) :]]
+        return [rate * self.factor() for rate in self.base_lrs]
+
+    def catch_up(self) -> None:
+        """A resumed run may have another length than the one that saved the optimiser's rates."""
+        for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
+            group["lr"] = rate
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}

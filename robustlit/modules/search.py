@@ -15,6 +15,6 @@ def attack_labels(network: nn.Module, images: Tensor, labels: Tensor, threat: Th
     return training_pgd(network, images, lambda z: -cross_entropy(z, labels, reduction="none"), threat, steps=steps)
 
 
-def survives(network: nn.Module, batch: Batch, threat: Threat) -> Tensor:
+def survives(network: nn.Module, batch: Batch, predictions: Tensor, threat: Threat) -> Tensor:
     attacked = attack_labels(network, batch.images, batch.labels, threat, steps=VALIDATION_STEPS)
-    return network(attacked).argmax(dim=1) == batch.labels
+    return (predictions == batch.labels) & (network(attacked).argmax(dim=1) == batch.labels)

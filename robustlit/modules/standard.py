@@ -8,7 +8,5 @@ from robustlit.settings.methods import Standard
 
 
 class StandardModule(RobustModule[Standard]):
-    settings = Standard
-
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         return cross_entropy(self.network(images), labels)

@@ -1,21 +1,29 @@
 """The training methods and their options. Schedules are shares of the run, so they follow its length."""
 
 from math import ceil
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, Union, get_origin
 
-from pydantic import Field, model_validator
+from pydantic import Discriminator, Field, Tag, model_validator
 
 from robustlit.errors import InputError
-from robustlit.schema import Radius, Schema, Share
+from robustlit.plugins import Named, is_reference
+from robustlit.schema import Radius, Schema, Share, tag_of
 from robustlit.settings.optimizer import OptimizerSettings
 from robustlit.threat import Threat
 
 FEWEST_EPOCHS = 20
 MOST_EPOCHS = 150
 
+METHODS: dict[str, type["Method"]] = {}
+"""The built-in ones by name: each class in this file that has one."""
+
+Steps = Annotated[int, Field(ge=1, description="Steps of the attack.")]
+BetaStart = Annotated[Share, Field(description="The weight of the CROWN-IBP bound, against IBP, when the ramp starts.")]
+BetaEnd = Annotated[Share, Field(description="The weight of the CROWN-IBP bound once the radius is full.")]
+
 
 class Method(Schema):
-    name: str
+    name: str = ""
 
     needs_threat: ClassVar[bool] = False
     needs_scenario: ClassVar[bool] = False
@@ -23,6 +31,11 @@ class Method(Schema):
     """How many optimiser steps the method needs on a small set."""
     usual_lr: ClassVar[float] = 2e-3
     usual_schedule: ClassVar[str] = "cosine"
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        if cls.__module__ == __name__ and get_origin(cls.model_fields["name"].annotation) is Literal:
+            METHODS[tag_of(cls)] = cls
 
     def default_epochs(self, images: int, batch_size: int) -> int:
         """Epochs for a training set of this size; ``batch_size`` counts the images of a step on all devices."""
@@ -33,7 +46,7 @@ class Method(Schema):
         kind = optimizer.kind or "adam"
         lr = 0.05 if kind == "sgd" else self.usual_lr
         defaults = {"kind": kind, "lr": lr, "weight_decay": 0.0, "schedule": self.usual_schedule, "clip": 10.0}
-        return OptimizerSettings.model_validate(defaults | optimizer.model_dump(exclude_none=True))
+        return OptimizerSettings.model_validate(defaults | {"momentum": 0.9} | optimizer.model_dump(exclude_none=True))
 
     def check(self, threat: Threat | None) -> None:
         """Refuse a threat that the method cannot train for."""
@@ -98,8 +111,7 @@ class SmoothAdv(NoiseMethod, RampedMethod):
     name: Literal["smoothadv"] = "smoothadv"
     draws: int = Field(2, ge=1)
     """Noisy copies of each image."""
-    steps: int = Field(2, ge=1)
-    """Steps of the attack."""
+    steps: Steps = 2
 
     needs_threat: ClassVar[bool] = True
 
@@ -120,8 +132,7 @@ class Adversarial(RampedMethod):
     """Cross-entropy on images attacked with PGD (Madry et al., 2018)."""
 
     name: Literal["adversarial"] = "adversarial"
-    steps: int = Field(7, ge=1)
-    """Steps of the attack."""
+    steps: Steps = 7
 
     usual_steps: ClassVar[int] = 1000
 
@@ -143,8 +154,7 @@ class GroupAdversarial(GroupMethod):
     """Cross-entropy, and a penalty on attacked source images that near their targets (after Lin et al., 2024)."""
 
     name: Literal["group_adversarial"] = "group_adversarial"
-    steps: int = Field(7, ge=1)
-    """Steps of the attack."""
+    steps: Steps = 7
     weight: float = Field(3.0, ge=0)
     """The weight of the penalty."""
     penalty: Literal["likelihood", "mdtrain"] = "likelihood"
@@ -165,10 +175,8 @@ class CrownIbp(RampedMethod):
     """The weight of the clean loss when the ramp starts."""
     kappa_end: Share = 0.0
     """The weight of the clean loss once the radius is full."""
-    beta_start: Share = 1.0
-    """The weight of the CROWN-IBP bound, against that of IBP, when the ramp starts."""
-    beta_end: Share = 0.0
-    """The weight of the CROWN-IBP bound once the radius is full."""
+    beta_start: BetaStart = 1.0
+    beta_end: BetaEnd = 0.0
     loss_fusion: bool | None = None
     """Bound the loss itself, at a cost that does not grow with the classes. By default, above 20 classes."""
 
@@ -213,8 +221,7 @@ class MtlIbp(RampedMethod):
     name: Literal["mtl_ibp"] = "mtl_ibp"
     alpha: Share = 0.4
     """The weight of the IBP loss."""
-    steps: int = Field(1, ge=1)
-    """Steps of the attack."""
+    steps: Steps = 1
 
 
 class Sabr(RampedMethod):
@@ -223,8 +230,7 @@ class Sabr(RampedMethod):
     name: Literal["sabr"] = "sabr"
     subselection: float = Field(0.6, gt=0, le=1)
     """The radius of the small box, as a share of the full one (lambda)."""
-    steps: int = Field(4, ge=1)
-    """Steps of the attack."""
+    steps: Steps = 4
 
 
 class GroupCertified(GroupMethod):
@@ -233,25 +239,23 @@ class GroupCertified(GroupMethod):
     name: Literal["group_certified"] = "group_certified"
     weight: float = Field(1.0, ge=0)
     """The weight of the penalty once the radius is full."""
-    beta_start: Share = 0.0
-    """The weight of the CROWN-IBP bound, against that of IBP, when the ramp starts."""
-    beta_end: Share = 0.0
-    """The weight of the CROWN-IBP bound once the radius is full."""
+    beta_start: BetaStart = 0.0
+    beta_end: BetaEnd = 0.0
 
 
-MethodSettings = Annotated[
-    Standard
-    | GaussianNoise
-    | SmoothAdv
-    | Consistency
-    | Adversarial
-    | GroupAdversarial
-    | CrownIbp
-    | CrownIbpDecoys
-    | Ibp
-    | Dual
-    | MtlIbp
-    | Sabr
-    | GroupCertified,
-    Field(discriminator="name"),
-]
+class OwnMethod(Method, Named):
+    """A `RobustModule` of your own, also as `module:Name`. The other keys under `method` are its settings."""
+
+    name: str = "file.py:Name"
+
+
+def _tag(method: Any) -> Any:
+    name = method.get("name") if isinstance(method, dict) else getattr(method, "name", None)
+    return tag_of(OwnMethod) if is_reference(name) else name
+
+
+if TYPE_CHECKING:
+    MethodSettings = Method
+else:
+    _TAGGED = tuple(Annotated[method, Tag(tag_of(method))] for method in (*METHODS.values(), OwnMethod))
+    MethodSettings = Annotated[Union[_TAGGED], Discriminator(_tag)]  # noqa: UP007

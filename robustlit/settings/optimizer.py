@@ -11,9 +11,11 @@ class OptimizerSettings(Schema):
     """A field that is left at None takes the training method's own default."""
 
     kind: Literal["adam", "adamw", "sgd"] | None = None
-    """`sgd` has a momentum of 0.9."""
+    """`adam` by default."""
     lr: float | None = Field(None, gt=0)
     """The highest learning rate."""
+    momentum: float | None = Field(None, ge=0, lt=1)
+    """The momentum of `sgd`, or Adam's first beta; 0.9 by default."""
     weight_decay: float | None = Field(None, ge=0)
     """Decoupled under `adamw`, and else an L2 penalty."""
     schedule: Literal["constant", "cosine", "late_cosine", "step"] | None = None

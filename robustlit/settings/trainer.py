@@ -1,13 +1,18 @@
 """How Lightning runs the work, and which checkpoints a run keeps."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from robustlit.plugins import Named
 from robustlit.schema import Schema, Share
 
 Batches = NonNegativeInt | Share
 Precision = Literal["32-true", "bf16-mixed", "16-mixed", "32", "bf16", "16", 32, 16]
+
+
+def _listed(given: Any) -> Any:
+    return [given] if isinstance(given, str | dict) else given
 
 
 class TrainerSettings(Schema):
@@ -49,6 +54,10 @@ class TrainerSettings(Schema):
     enable_progress_bar: bool | None = None
     """By default, only on a terminal."""
     enable_model_summary: bool = False
+    callbacks: Annotated[tuple[Named, ...], BeforeValidator(_listed)] = ()
+    """Your own or Lightning's, each as `file.py:Name`, `module:Name` or a group of that `name` and its arguments."""
+    logger: Named | None = None
+    """A further logger, given likewise. It gets the training and validation figures, and none of the test images."""
 
 
 class CheckpointSettings(Schema):

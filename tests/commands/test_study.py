@@ -9,8 +9,8 @@ from robustlit.config import Request, recipes
 from robustlit.config.study import STUDIES, Study
 from robustlit.data.augment import Augmentation
 from robustlit.files import shipped
-from robustlit.modules.registry import MODULES
 from robustlit.reporting import read_report
+from robustlit.settings.methods import METHODS
 
 STUDY = """
 study: {{recipes: [{bounded}, noisy.yaml], attack_factors: [1, 4]}}
@@ -113,4 +113,4 @@ def test_a_shipped_study_reads_with_its_launch_command_and_is_listed(run, name):
 
 def test_every_method_has_a_recipe():
     used = {type(Request.read(name).config().method) for name in recipes()}
-    assert used == set(MODULES)
+    assert used == set(METHODS.values())

@@ -16,9 +16,10 @@ def numbered(count):
 
 
 def datamodule(images, *, epoch=0, rank=0, ranks=1, seed=0, filling=None, **settings):
-    data = ImageDataModule((images, images), DataSettings(**settings), seed=seed, filling=filling)
+    data = ImageDataModule(DataSettings(**settings), seed=seed, sets=(images, images))
     loop = SimpleNamespace(epoch_loop=SimpleNamespace(batch_idx=-1))
     data.trainer = SimpleNamespace(current_epoch=epoch, global_rank=rank, world_size=ranks, fit_loop=loop)
+    data.trainer.lightning_module = SimpleNamespace(filling=filling)
     return data
 
 

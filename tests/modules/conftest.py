@@ -53,9 +53,9 @@ class Toy:
             bounds=BoundsSettings(engine=engine),
         )
 
-    def data(self, module, *, train=24, validation=11, batch_size=8, **settings):
+    def data(self, *, train=24, validation=11, batch_size=8, **settings):
         sets = from_arrays(*self.tensors(train)), from_arrays(*self.tensors(validation, seed=1))
-        return ImageDataModule(sets, DataSettings(batch_size=batch_size, **settings), filling=module.filling)
+        return ImageDataModule(DataSettings(batch_size=batch_size, **settings), sets=sets)
 
     @staticmethod
     def trainer(**options):

@@ -8,14 +8,14 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from robustlit.errors import InputError, RobustlitError
+from robustlit.metrics.confusion import CELLS
 from robustlit.models import Card
 from robustlit.modules import CrownIbpModule, GaussianNoiseModule, GroupAdversarialModule, StandardModule
-from robustlit.modules.registry import MODULES
-from robustlit.settings.methods import Standard
+from robustlit.settings.methods import METHODS, Standard
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 
-NAMES = [settings().name for settings in MODULES]
+NAMES = list(METHODS)
 
 
 def loader(images, labels):
@@ -47,10 +47,10 @@ def interrupted_and_whole(toy, folder, build, *, step, **data):
     when = {"every_n_epochs": 1} if step % 3 == 0 else {"every_n_train_steps": step}
     whole, resumed = build(), build()
     saver = ModelCheckpoint(folder, filename="{step}", save_top_k=-1, **when)
-    toy.trainer(max_epochs=4, callbacks=[saver]).fit(whole, toy.data(whole, **data))
+    toy.trainer(max_epochs=4, callbacks=[saver]).fit(whole, toy.data(**data))
     torch.manual_seed(99)
     trainer = toy.trainer(max_epochs=4)
-    trainer.fit(resumed, toy.data(resumed, **data), ckpt_path=folder / f"step={step}.ckpt", weights_only=True)
+    trainer.fit(resumed, toy.data(**data), ckpt_path=folder / f"step={step}.ckpt", weights_only=True)
     assert trainer.global_step == 12
     return weights(resumed), weights(whole)
 
@@ -75,7 +75,7 @@ def test_a_checkpoint_holds_the_plain_network_and_its_card(toy, tmp_path, caplog
     for name, sigma in (("crown_ibp", None), ("gaussian_noise", 0.1)):
         module, trainer = toy.module(name), toy.trainer(max_epochs=1)
         with caplog.at_level(logging.INFO, "robustlit"):
-            trainer.fit(module, toy.data(module))
+            trainer.fit(module, toy.data())
         trainer.save_checkpoint(tmp_path / "run.ckpt")
         checkpoint = torch.load(tmp_path / "run.ckpt", weights_only=True)
         assert list(checkpoint["state_dict"]) == [f"network.{key}" for key in toy.network().state_dict()]
@@ -96,16 +96,18 @@ def test_nan_stops_training_before_it_reaches_the_weights(toy, cause):
 
     module = Diverging(toy.network())
     with pytest.raises(RobustlitError, match=f"{cause} is NaN or infinite at step 4"):
-        toy.trainer(max_epochs=3).fit(module, toy.data(module))
+        toy.trainer(max_epochs=3).fit(module, toy.data())
     assert torch.equal(weights(module), module.good)
 
 
 def test_the_score_is_measured_at_the_full_radius_from_the_start(toy):
     module = toy.module("crown_ibp", threat=toy.threat.at(0.7), warmup=0.99, ramp=0)
     trainer = toy.trainer(max_epochs=1)
-    trainer.fit(module, toy.data(module, train=200))
+    trainer.fit(module, toy.data(train=200))
     assert module.step_threat.eps == 0
-    assert figures(trainer.callback_metrics) == {"accuracy": 1, "certified_accuracy": 0, "score": 0}
+    assert figures(trainer.callback_metrics) == {"accuracy": 1, "certified_accuracy": 0, "score": 0} | {
+        f"confusion/{cell}": cell == "correct_uncertified" for cell in CELLS
+    }
 
 
 @pytest.mark.parametrize("name", ["group_adversarial", "group_certified"])
@@ -113,14 +115,14 @@ def test_a_network_that_never_predicts_a_target_scores_nothing(toy, name):
     module = toy.module(name)
     with torch.no_grad():
         module.network[-1].bias[2:] = -100
-    (shares,) = toy.trainer().validate(module, toy.data(module), verbose=False)
-    assert shares[f"val/{module.measures[1]}"] == 1
+    (shares,) = toy.trainer().validate(module, toy.data(), verbose=False)
+    assert shares[f"val/{module.scored_by[-1]}"] == 1
     assert shares["val/score"] == 0
 
 
 def test_training_leaves_the_global_generator_alone_and_wakes_a_loaded_network(toy):
     module = toy.module("gaussian_noise", toy.network(norm=True).eval())
-    data, state = toy.data(module, validation=4), torch.get_rng_state()
+    data, state = toy.data(validation=4), torch.get_rng_state()
     toy.trainer(max_epochs=1).fit(module, data)
     assert torch.equal(torch.get_rng_state(), state)
     assert module.network[1].num_batches_tracked == 3
@@ -128,8 +130,8 @@ def test_training_leaves_the_global_generator_alone_and_wakes_a_loaded_network(t
 
 def test_training_needs_no_validation_images(toy):
     module, trainer = toy.module("standard"), toy.trainer(max_epochs=1)
-    data = toy.data(module)
-    data.validation = data.validation.subset(slice(0))
+    data = toy.data()
+    data.sets = data.sets._replace(validation=data.sets.validation.subset(slice(0)))
     trainer.fit(module, data)
     assert trainer.global_step == 3 and "val/score" not in trainer.callback_metrics
 

@@ -19,13 +19,13 @@ RUNS = [("gaussian_noise", "native"), ("group_adversarial", "native"), *(("crown
 
 def fit(toy, name, engine, *, norm, batch_size, **trainer):
     module = toy.module(name, toy.network(norm=norm), engine=engine)
-    toy.trainer(max_epochs=2, **trainer).fit(module, toy.data(module, batch_size=batch_size))
+    toy.trainer(max_epochs=2, **trainer).fit(module, toy.data(batch_size=batch_size))
     return torch.nn.utils.parameters_to_vector(module.parameters()).detach()
 
 
 def validate(toy, **trainer):
     module, plain = toy.module("gaussian_noise"), DataLoader(TensorDataset(*toy.tensors(13)), batch_size=3)
-    sources = plain, toy.data(module, validation=13, batch_size=3), toy.data(module, validation=1)
+    sources = plain, toy.data(validation=13, batch_size=3), toy.data(validation=1)
     return [toy.trainer(**trainer).validate(module, source, verbose=False) for source in sources]
 
 
@@ -41,7 +41,7 @@ def on_each_rank(toy, folder):
     results["validation"] = validate(toy, **ddp)
     module = NanOnOneRank(toy.network())
     try:
-        toy.trainer(max_epochs=1, **ddp).fit(module, toy.data(module))
+        toy.trainer(max_epochs=1, **ddp).fit(module, toy.data())
     except RobustlitError as error:
         results["error"] = str(error)
     torch.save(results, folder / f"{torch.distributed.get_rank()}.pt")
