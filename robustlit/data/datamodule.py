@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from math import ceil
 from typing import NamedTuple
 
 import torch
 from lightning import LightningDataModule
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from robustlit.data.augment import Augmentation
 from robustlit.data.geometry import Preprocessing
@@ -29,6 +29,13 @@ class Filling(NamedTuple):
     """(K,) bool."""
     share: float
     """How many images of those classes a batch should have, as a share of its size."""
+
+    def extra_rows(self, labels: Tensor, rows: Tensor, generator: torch.Generator) -> Tensor:
+        wanted = self.classes[labels]
+        missing, pool = ceil(self.share * len(rows)) - int(wanted[rows].sum()), wanted.nonzero().flatten()
+        if missing <= 0 or not len(pool):
+            return rows[:0]
+        return pool[torch.randint(len(pool), (missing,), generator=generator)]
 
 
 class FilledBatch(NamedTuple):
@@ -79,8 +86,7 @@ class ImageDataModule(LightningDataModule):
     def test_dataloader(self) -> _Loader:
         return self._each_once(self.test_set)
 
-    def predict_dataloader(self) -> _Loader:
-        return self._each_once(self.test_set)
+    predict_dataloader = test_dataloader
 
     @cached_property
     def _pinned(self) -> DataSettings:
@@ -98,7 +104,7 @@ class ImageDataModule(LightningDataModule):
         # Every rank takes the same number of steps, even if a batch is then empty.
         count = ceil(len(images) / (self._world_size * self.settings.batch_size))
         rows = torch.arange(len(images))[self._rank :: self._world_size].tensor_split(count)
-        return _Loader(count, lambda: self._read(_Batches(images, list(rows))))
+        return _Loader(count, lambda: self._read(partial(_plain_batch, images, rows), range(count)))
 
     def _training_rows(self, epoch: int) -> list[Tensor]:
         order = torch.randperm(len(self.sets.train), generator=generator_for(self.seed, "order", epoch))
@@ -110,14 +116,16 @@ class ImageDataModule(LightningDataModule):
         done = self.trainer.fit_loop.epoch_loop.batch_idx + 1 if self.trainer else 0  # above 0 on a mid-epoch resume
         seed = derive_seed(self.seed, "epoch", epoch, self._rank)
         filling = getattr(self.trainer.lightning_module, "filling", None) if self.trainer else None
-        batches = _TrainingBatches(self.sets.train, self._training_rows(epoch), self.augmentation, filling, seed)
-        return self._read(batches, start=done)
+        rows = self._training_rows(epoch)
+        batch_at = partial(_training_batch, self.sets.train, rows, self.augmentation, filling, seed)
+        return self._read(batch_at, range(done, len(rows)))
 
-    def _read(self, batches: _Batches, *, start: int = 0) -> Iterator[Batch | FilledBatch]:
-        steps = range(start, len(batches.rows))
+    def _read(self, batch_at: Callable[[int], Batch | FilledBatch], steps: range) -> Iterator[Batch | FilledBatch]:
         if not self.settings.workers:
-            return (batches[step] for step in steps)
-        return iter(DataLoader(batches, batch_size=None, sampler=steps, num_workers=self.settings.workers))
+            return map(batch_at, steps)
+        # Each step is one item, which a worker turns into its batch.
+        loader = DataLoader(steps, batch_size=None, collate_fn=batch_at, num_workers=self.settings.workers)  # type: ignore[arg-type, var-annotated]
+        return iter(loader)
 
 
 @dataclass
@@ -135,38 +143,17 @@ class _Loader:
         yield from self.batches()
 
 
-@dataclass
-class _Batches(Dataset):
-    images: ImageSet
-    rows: list[Tensor]
-
-    def __getitem__(self, step: int) -> Batch | FilledBatch:
-        rows = self.rows[step]
-        return self.images.batch(rows) if len(rows) else Batch(torch.empty(0, *self.images.shape), rows, rows)
+def _plain_batch(images: ImageSet, rows: Sequence[Tensor], step: int) -> Batch:
+    return images.batch(rows[step]) if len(rows[step]) else Batch(torch.empty(0, *images.shape), rows[step], rows[step])
 
 
-@dataclass
-class _TrainingBatches(_Batches):
-    augmentation: Augmentation
-    filling: Filling | None
-    seed: int
-
-    def __getitem__(self, step: int) -> Batch | FilledBatch:
-        rows = self.rows[step]
-        generator = generator_for(self.seed, step)
-        extra = self._extra_rows(rows, generator)
-        images, labels, indices = self.images.batch(torch.cat([rows, extra]))
-        images = self.augmentation(images, torch.randint(2**62, (len(images),), generator=generator).tolist())
-        if self.filling is None:
-            return Batch(images, labels, indices)
-        return FilledBatch(images[: len(rows)], labels[: len(rows)], images[len(rows) :], labels[len(rows) :])
-
-    def _extra_rows(self, rows: Tensor, generator: torch.Generator) -> Tensor:
-        if self.filling is None:
-            return rows[:0]
-        wanted = self.filling.classes[self.images.labels]
-        missing = ceil(self.filling.share * len(rows)) - int(wanted[rows].sum())
-        pool = wanted.nonzero().flatten()
-        if missing <= 0 or not len(pool):
-            return rows[:0]
-        return pool[torch.randint(len(pool), (missing,), generator=generator)]
+def _training_batch(
+    whole: ImageSet, epoch: list[Tensor], augmentation: Augmentation, filling: Filling | None, seed: int, step: int
+) -> Batch | FilledBatch:
+    rows, generator = epoch[step], generator_for(seed, step)
+    extra = filling.extra_rows(whole.labels, rows, generator) if filling else rows[:0]
+    images, labels, indices = whole.batch(torch.cat([rows, extra]))
+    images = augmentation(images, torch.randint(2**62, (len(images),), generator=generator).tolist())
+    if filling is None:
+        return Batch(images, labels, indices)
+    return FilledBatch(images[: len(rows)], labels[: len(rows)], images[len(rows) :], labels[len(rows) :])

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from lightning.pytorch.utilities import rank_zero_only
@@ -65,7 +65,7 @@ class CertifiedModule(RobustModule[R]):
         """Built at first use, when the network is on its device, and left out of checkpoints."""
         if self._engine is None:
             with self.seeded("engine"):  # tracing may draw, which would shift this step's randomness after a resume
-                options = dict(self.bounds, prefer_native=self.prefers_native)
+                options: dict[str, Any] = dict(self.bounds, prefer_native=self.prefers_native)
                 engine = make_engine(self.network, images.shape[1:], training=True, **options)
             self._engine, self.engine_name = engine, engine.name
             rank_zero_only(log.info)(f"{self.method.name} computes bounds with the {engine.name} engine")

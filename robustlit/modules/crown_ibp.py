@@ -21,10 +21,12 @@ class CrownIbpModule(CertifiedModule[CrownIbp]):
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
         bounds = self.propagate(images)
+        return self.with_clean_loss(self._robust_loss(bounds, labels), bounds.logits, labels)
+
+    def with_clean_loss(self, robust: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
         kappa = between(self.method.kappa_start, self.method.kappa_end, self.strength)
-        robust = self._robust_loss(bounds, labels)
         # Even with a weight of 0, the clean loss would cost a backward pass.
-        return kappa * cross_entropy(bounds.logits, labels) + (1 - kappa) * robust if kappa else robust
+        return kappa * cross_entropy(logits, labels) + (1 - kappa) * robust if kappa else robust
 
     def _robust_loss(self, bounds: Bounds, labels: Tensor) -> Tensor:
         beta = between(self.method.beta_start, self.method.beta_end, self.strength)

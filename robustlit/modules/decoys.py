@@ -6,7 +6,6 @@ from math import ceil
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from robustlit.data.augment import Augmentation
 from robustlit.modules.certified import margin_loss, mixed_margins
@@ -38,9 +37,7 @@ class CrownIbpDecoysModule(CrownIbpModule):
         bounds = self.propagate(torch.cat([images, decoys]))
         answers = bounds.logits[real:].argmax(dim=1)
         margins = mixed_margins(bounds, torch.cat([labels, answers]), beta=method.beta_end)
-        loss = margin_loss(margins[:real], labels)
-        if method.kappa_end:
-            loss = method.kappa_end * cross_entropy(bounds.logits[:real], labels) + (1 - method.kappa_end) * loss
+        loss = self.with_clean_loss(margin_loss(margins[:real], labels), bounds.logits[:real], labels)
         least = margins[real:].scatter(1, answers[:, None], torch.inf).amin(dim=1)
         return loss + method.weight * (least + method.margin).relu().mean()
 

@@ -13,10 +13,10 @@ from robustlit.attacks import losses, training_pgd
 from robustlit.data.datamodule import FilledBatch, Filling
 from robustlit.data.imageset import Batch
 from robustlit.metrics import GroupRobustness
+from robustlit.modules.adversarial import VALIDATION_STEPS, attack_labels
 from robustlit.modules.base import Outcomes, RobustModule
 from robustlit.modules.certified import CertifiedModule, mixed_margins
 from robustlit.modules.schedules import between
-from robustlit.modules.search import VALIDATION_STEPS, attack_labels
 from robustlit.settings.methods import GroupAdversarial, GroupCertified, GroupMethod
 
 G = TypeVar("G", bound=GroupMethod)

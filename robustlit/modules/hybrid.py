@@ -1,30 +1,19 @@
 """Methods between adversarial and certified training, which give up some of IBP's guarantee for accuracy."""
 
-from typing import TypeVar
-
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from robustlit.data.imageset import Batch
-from robustlit.modules.base import Outcomes
-from robustlit.modules.certified import CertifiedModule, margin_loss
-from robustlit.modules.search import attack_labels, survives
-from robustlit.settings.methods import MtlIbp, RampedMethod, Sabr
+from robustlit.modules.adversarial import AttackedModule, attack_labels
+from robustlit.modules.certified import CertifiedModule, R, margin_loss
+from robustlit.settings.methods import MtlIbp, Sabr
 from robustlit.threat import Ball, Threat
 
-R = TypeVar("R", bound=RampedMethod)
 
-
-class HybridModule(CertifiedModule[R]):
+class HybridModule(AttackedModule[R], CertifiedModule[R]):
     """Scores the middle of the bracket, since cheap bounds alone understate these networks."""
 
-    measures = ("attacked_accuracy",)
     scored_by = ("certified_accuracy", "attacked_accuracy")
     verifier = "crown_ibp"
-
-    def measure(self, batch: Batch, predictions: Tensor) -> Outcomes:
-        unbroken = survives(self.network, batch, predictions, self.full_threat)
-        return super().measure(batch, predictions) | {"attacked_accuracy": unbroken}
 
 
 class MtlIbpModule(HybridModule[MtlIbp]):

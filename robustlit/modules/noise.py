@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot
 
 from robustlit.data.imageset import Batch
+from robustlit.modules.adversarial import attack_labels
 from robustlit.modules.base import Outcomes, RobustModule
-from robustlit.modules.search import attack_labels
 from robustlit.seeding import Draws
 from robustlit.settings.methods import Consistency, GaussianNoise, NoiseMethod, SmoothAdv
 from robustlit.threat import Threat
