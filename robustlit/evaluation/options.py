@@ -55,6 +55,8 @@ def evaluator_for(
         for group, key in _MAIN_KEYS.items()
         if isinstance(options.get(group), str | PathLike)
     }
+    if card.model and not card.config:  # stated on a module, and so for the user's own loaders
+        normalisation = normalisation or card.model.normalisation
     known, found = normalisation or leading_normalisation(network), normalisation is None
     if not isinstance(normalised, bool | None) or (normalised and not known):
         raise InputError("normalised is True or False, and True needs model={'mean': ..., 'std': ...}")
