@@ -34,8 +34,12 @@ _CALLBACKS = Registry("trainer.callbacks", Callback)
 _LOGGERS = Registry("trainer.logger", Logger)  # type: ignore[type-abstract]
 
 
-def checked_callbacks(settings: TrainerSettings) -> list[Callback]:
+def checked_callbacks(config: Config) -> list[Callback]:
     """The user's callbacks. Whatever is wrong under ``trainer`` is refused here, before there is a folder."""
+    settings = config.trainer
+    for own in filter(None, (config.method, *settings.callbacks, settings.logger)):
+        if ".py:" in own.name and settings.strategy.startswith("ddp_spawn"):
+            raise InputError(f"trainer.strategy={settings.strategy} cannot send {own.name} to its processes; use ddp")
     callbacks = [_CALLBACKS.build(named) for named in settings.callbacks]
     if named := settings.logger:  # it is not built yet, as that may start a run on a server
         key = f"{_LOGGERS.key} {named.name}"

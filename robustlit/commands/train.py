@@ -47,7 +47,7 @@ def train(config: Config, *, name: str, reuse: bool = False) -> Report:
     With ``reuse``, a run that has finished returns the report that it wrote.
     """
     quieten_lightning()
-    callbacks = checked_callbacks(config.trainer)
+    callbacks = checked_callbacks(config)
     config = _pinned(config.with_threat_imported())
     data = ImageDataModule(config.data, seed=config.seed)
     module = _module(config, data.sets.train)

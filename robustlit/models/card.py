@@ -10,6 +10,7 @@ from torch import nn
 from robustlit.errors import InputError
 from robustlit.models.building import behind, normalisation
 from robustlit.models.layers import Normalize
+from robustlit.models.normalising import leading_normalisation
 from robustlit.scenario import Scenario
 from robustlit.schema import Radius, Schema
 from robustlit.settings.model import ModelSettings, Shape
@@ -19,6 +20,7 @@ FORMAT = 1
 CARD_KEY = "robustlit"
 MAX_CARD_VALUES = 500_000
 MAX_CARD_DEPTH = 20
+NORMALISES_ALREADY = "the network normalises already; take that step out of it, or leave out model's mean and std"
 
 
 class Card(Schema):
@@ -49,23 +51,24 @@ def with_normalisation(
     network: nn.Module, card: Card, model: ModelSettings | Mapping[str, Any] | None
 ) -> tuple[nn.Module, Card]:
     """From a network that expects the normalisation in ``model`` to one that takes [0, 1], and a card that says so."""
-    stated = ModelSettings.parse(model or {}, source="model").model_dump(exclude_defaults=True)
+    settings = ModelSettings.parse(model or {}, source="model")
+    stated = settings.model_dump(exclude_defaults=True)
     if others := stated.keys() - {"mean", "std"}:
         raise InputError(f"model.{min(others)} does not apply to a network that is already built; give mean and std")
     if not stated:
         return network, card
-    mean, std = stated.get("mean"), stated.get("std")
-    wanted = normalisation(mean, std, channels=card.shape[0] if card.shape else None)
-    first = next(layer for layer in network.modules() if not list(layer.children()))
+    # The command line saves a value for each channel. A user's module is made before it has seen any image.
+    wanted = normalisation(settings.mean, settings.std, channels=card.shape[0] if card.config and card.shape else None)
     known = card.model or ModelSettings(factory=f"{type(network).__module__}:{type(network).__name__}")
-    if not isinstance(first, Normalize):
+    first = getattr(network, "normalize", None)
+    if not (leading_normalisation(network) or (isinstance(first, Normalize) and type(network) is nn.Sequential)):
         network = behind(wanted, network)
-    elif first is not getattr(network, "normalize", None) or not all(
+    elif not isinstance(first, Normalize) or not all(
         len(ours) in (1, len(theirs)) and torch.allclose(ours, theirs.cpu().float(), atol=1e-6)
         for ours, theirs in zip(wanted.buffers(), first.buffers(), strict=True)
     ):
-        raise InputError("the network's first layer normalises already; leave out that layer, or model's mean and std")
-    return network, card.model_copy(update={"model": known.model_copy(update={"mean": mean, "std": std})})
+        raise InputError(NORMALISES_ALREADY)
+    return network, card.model_copy(update={"model": known.model_copy(update=stated)})
 
 
 def card_of(content: Any, *, source: str) -> Card | None:

@@ -16,7 +16,8 @@ from torchmetrics import MeanMetric, Metric
 from robustlit.data.datamodule import Filling
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError, RobustlitError
-from robustlit.models.card import CARD_KEY, Card, with_normalisation
+from robustlit.models.card import CARD_KEY, NORMALISES_ALREADY, Card, with_normalisation
+from robustlit.models.normalising import leading_normalisation, normalising
 from robustlit.modes import seeded_globally
 from robustlit.modules.batches import BatchReader, unpadded_length
 from robustlit.modules.restoring import SETUP_KEY, Setup, Source, built_in_network, read_setup
@@ -87,6 +88,7 @@ class RobustModule(LightningModule, Generic[M]):
         if self.method.needs_scenario and game is None:
             raise InputError(f"method {self.method.name} needs a scenario to defend: set scenario, or pass game=")
         self.network, self.card = with_normalisation(network, card or Card(), model)
+        self._wrapped = self.network is not network
         self.normalised = normalised
         self.threat = threat
         self.game = game
@@ -190,6 +192,8 @@ class RobustModule(LightningModule, Generic[M]):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         batch = self._training_reader.labelled(batch)
         self._shape = tuple(batch[0].shape[1:])  # type: ignore[assignment]
+        if self._wrapped and self.global_step == 0:
+            self._refuse_normalising_twice(batch[0].shape[1:])
         self.done = self._share_done()
         with self.seeded("train", self.current_epoch, batch_idx, self.global_rank):
             loss = self.batch_loss(batch)
@@ -221,6 +225,12 @@ class RobustModule(LightningModule, Generic[M]):
     def seeded(self, *purpose: int | str) -> AbstractContextManager[None]:
         """Seed the global generators for a block, dropout included, and put them back after it."""
         return seeded_globally(derive_seed(self.seed, *purpose), self.device)
+
+    def _refuse_normalising_twice(self, shape: Sequence[int]) -> None:
+        """Only a trial shows what a network does in its own ``forward``."""
+        body, stated = self.network.get_submodule("body"), leading_normalisation(self.network)
+        if stated and normalising(body, stated, shape) is body:
+            raise InputError(NORMALISES_ALREADY)
 
     def _share_done(self) -> float:
         return min(self.global_step / max(self._steps, 1), 1.0)

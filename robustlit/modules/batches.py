@@ -14,15 +14,18 @@ from robustlit.data.normalised import Denormaliser
 from robustlit.errors import InputError
 from robustlit.settings.model import ModelSettings
 
+_STATEMENT = 'model={"mean": ..., "std": ...}'
+
 
 class BatchReader:
     """Reads one loader. Its first batch shows whether it normalises as ``model`` states, and all are held to that."""
 
     def __init__(self, model: ModelSettings | None, normalised: bool | None, *, rank: int, ranks: int) -> None:
         self.rank, self.ranks, self.seen = rank, ranks, 0
-        self.denormalise = None
-        if model and (model.mean or model.std):
-            self.denormalise = Denormaliser(model.mean, model.std, normalised=normalised)
+        stated = model.normalisation if model else None
+        if normalised and not stated:
+            raise InputError(f"normalised=True needs {_STATEMENT}")
+        self.denormalise = Denormaliser(stated.mean, stated.std, normalised=normalised) if stated else None
 
     def images(self, batch: Any) -> Tensor:
         images = images_of(batch)
@@ -34,7 +37,7 @@ class BatchReader:
         if low < 0 or high > 1:
             raise InputError(
                 f"pixels run from {low:g} to {high:g}, but must be in [0, 1], the unit of eps and sigma; "
-                'if the loader normalises them, give the module model={"mean": ..., "std": ...}'
+                f"if the loader normalises them, give the module {_STATEMENT}"
             )
         return images
 

@@ -12,7 +12,6 @@ from torch import nn
 from robustlit.errors import InputError
 from robustlit.models import Card, load_model
 from robustlit.models.card import card_of
-from robustlit.plugins import is_reference
 from robustlit.plugins.importing import blamed_on
 from robustlit.scenario import Game
 from robustlit.schema import Schema
@@ -41,7 +40,7 @@ class Setup(Schema):
         with blamed_on("the checkpoint's game is damaged"):
             game = Game(**self.game) if self.game else None
         found: dict[str, Any] = {"threat": card.threat, "game": game, "bounds": self.bounds, "seed": self.seed}
-        if card.model and (card.model.mean or card.model.std):
+        if card.model and card.model.normalisation:
             found["model"] = card.model.model_dump(include={"mean", "std"})
         if "method" not in given:
             stated = {key: value for key, value in self.method.items() if key != "name"}
@@ -69,7 +68,7 @@ def read_setup(source: Source, *, weights_only: bool) -> tuple[Card, Setup]:
 
 
 def built_in_network(source: Source, card: Card) -> nn.Module:
-    if card.model is None or card.model.factory or is_reference(card.model.name):
+    if card.model is None or card.model.code:
         raise InputError(f"{source} holds a network of your own, and a checkpoint cannot import code; pass network=")
     if not isinstance(source, str | Path):
         raise InputError("give the checkpoint by its path, or pass network=")

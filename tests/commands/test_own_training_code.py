@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -12,6 +13,7 @@ from robustlit.config import Request
 from robustlit.data.datamodule import ImageDataModule
 from robustlit.modules import CrownIbpModule, RobustModule
 from robustlit.modules.restoring import SETUP_KEY
+from robustlit.plugins import import_function
 from robustlit.reporting import read_report
 from robustlit.settings.model import ModelSettings
 from tests.modules.conftest import Toy
@@ -104,6 +106,7 @@ def test_a_users_method_trains_with_its_settings_and_is_evaluated_without_its_co
         ("trainer.callbacks=EarlyStopping", "module:Name"),
         ("trainer.logger.name=own.py:Lines trainer.logger.stm=x", "did you mean 'stem'"),
         ("trainer.logger=own.py:Hoarder", "not a Logger"),
+        ("method=own.py:Mine trainer.strategy=ddp_spawn", "use ddp"),
         ("optimizer.momentum=9", "optimizer.momentum"),
     ],
 )
@@ -165,6 +168,18 @@ def test_a_checkpoint_and_its_data_settings_are_enough_for_a_users_trainer(bars,
     assert (predictions.numpy() == bars.arrays["y_test"]).mean() == pytest.approx(accuracy)
     best = last(trained)["callbacks"]["RunCheckpoints"]["best_score"]
     assert Toy.trainer().validate(module, data, verbose=False)[0]["val/score"] == pytest.approx(best)
+
+
+def test_a_users_network_comes_back_behind_the_normalisation_that_it_was_trained_with(bars, run):
+    colour = {key: np.stack([value] * 3, axis=1) if key[0] == "x" else value for key, value in bars.arrays.items()}
+    np.savez("colour.npz", **colour)
+    Path("net.py").write_text("from torch.nn import *\ndef make(): return Sequential(Flatten(), Linear(192, 4))")
+    own = ("data.path=colour.npz", "model.factory=net.py:make", "model.mean=0.2", "model.std=0.5")
+    assert run("train", bars.recipe, *QUICK, *own, "out=run").status == 0
+    network, images = import_function("net.py:make")(), torch.rand(5, 3, 8, 8)
+    module = RobustModule.load_from_checkpoint("run/checkpoints/best.ckpt", network=network)
+    expected = robustlit.load_model("run/checkpoints/best.ckpt", ModelSettings(factory="net.py:make")).network(images)
+    torch.testing.assert_close([module(images), network((images - 0.2) / 0.5)], [expected] * 2)
 
 
 def test_a_checkpoint_of_the_release_comes_back_with_its_settings(tmp_path):

@@ -12,6 +12,8 @@ from scipy.stats import norm
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+import robustlit
+from robustlit.callbacks import EvaluateCheckpoints
 from robustlit.certify.lirpa_bridge import installed
 from robustlit.errors import InputError
 from robustlit.modules import (
@@ -208,6 +210,26 @@ class TestNormalisedLoaders:
             loaded = IbpModule.load_from_checkpoint(tmp_path / "run.ckpt", network=network)
             torch.testing.assert_close(torch.cat(toy.trainer().predict(loaded, loader(normalised))), expected)
 
+    def test_one_number_for_three_channels_loads_again(self, toy, data, tmp_path):
+        network, colour = nn.Sequential(nn.Flatten(), nn.Linear(48, 4)), data[1].repeat(1, 3, 1, 1)
+        (trainer := toy.trainer(max_epochs=1)).fit(StandardModule(network, model=STATED), loader(colour, data[2]))
+        trainer.save_checkpoint(tmp_path / "run.ckpt")
+        loaded = RobustModule.load_from_checkpoint(tmp_path / "run.ckpt", network=network)
+        torch.testing.assert_close(loaded(colour * 0.25 + 0.4), network(colour))
+
+    def test_evaluations_know_the_normalisation_from_the_module(self, toy, data, tmp_path):
+        (plain, normalised, labels), options = data, {"attack": "fgsm", "threat": {"eps": 0.15}}
+        module = StandardModule(toy.network(), model=STATED, optimizer=OptimizerSettings(lr=0.03))
+        curves = EvaluateCheckpoints(data[1:], **options)
+        trainer = toy.trainer(max_epochs=4, callbacks=[curves, ModelCheckpoint(tmp_path)])
+        trainer.fit(module, loader(normalised, labels))
+        expected = robustlit.evaluate(module.network, (plain, labels), **options).metrics
+        assert 0 < expected["clean/certified_accuracy"].value < 1
+        assert robustlit.evaluate(module, loader(normalised, labels), **options).metrics == expected
+        assert curves.history[-1].metrics["clean/certified_accuracy"] == expected["clean/certified_accuracy"]
+        with pytest.raises(InputError, match="normalised=True or False"):
+            robustlit.evaluate(module, (0.2 + 0.6 * torch.rand(8, 1, 4, 4), labels[:8]))
+
     def test_one_that_is_not_stated_is_refused_at_any_batch_with_the_way_out(self, toy, data):
         plain, normalised, labels = data
         late = loader(torch.cat([plain, normalised]), labels.repeat(2))
@@ -229,6 +251,9 @@ class TestNormalisedLoaders:
         assert StandardModule(network, model=STATED).network is network
         with pytest.raises(InputError, match="normalises already"):
             StandardModule(network, model={"mean": 0.5, "std": 0.25})
+        (hidden := toy.network()).register_forward_pre_hook(lambda _, inputs: (inputs[0] - 0.4) / 0.25)
+        with pytest.raises(InputError, match="normalises already"):
+            toy.trainer(max_epochs=1).fit(StandardModule(hidden, model=STATED), toy.data())
         with pytest.raises(InputError, match=r"model\.resize does not apply"):
             StandardModule(toy.network(), model={"resize": 4})
 
