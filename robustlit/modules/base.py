@@ -333,6 +333,8 @@ class RobustModule(LightningModule, Generic[M]):
         ``RobustModule`` itself finds the class of any built-in method. Another method's class needs ``method=``.
         """
         card, setup = read_setup(checkpoint_path, weights_only=weights_only is not False)
+        if "method" in given and not isinstance(given["method"], Method):
+            raise InputError(f"method must be a method's settings, such as Ibp(), not {given['method']!r}")
         kind, name = cls, given["method"].name if "method" in given else card.method
         built_in = MODULES.get(str(name))
         if built_in and issubclass(built_in, cls) and ("method" in given or setup.module in ("", built_in.__name__)):

@@ -136,6 +136,8 @@ class TestLoading:
         path = saved(toy, trained := toy.module("gaussian_noise"), tmp_path)
         with pytest.raises(InputError, match="trained by GaussianNoiseModule, not IbpModule"):
             IbpModule.load_from_checkpoint(path, network=toy.network())
+        with pytest.raises(InputError, match="must be a method's settings"):
+            GaussianNoiseModule.load_from_checkpoint(path, network=toy.network(), method=None)
         with pytest.raises(InputError, match="pass network="):
             GaussianNoiseModule.load_from_checkpoint(path)
         tuned = IbpModule.load_from_checkpoint(
