@@ -13,3 +13,4 @@ method: {name: dual, warmup: 0.02, ramp: 0.33}
 threat: {norm: linf, eps: 2/255}
 optimizer: {lr: 0.001}
 trainer: {max_epochs: 60}
+bounds: {engine: native}

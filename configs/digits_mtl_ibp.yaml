@@ -5,3 +5,4 @@ model: {name: small_cnn}
 method: {name: mtl_ibp}
 threat: {norm: linf, eps: 0.1}
 trainer: {max_epochs: 10}
+bounds: {engine: native}

@@ -5,4 +5,5 @@ model: {name: small_cnn}
 method: {name: group_certified}
 threat: {norm: linf, eps: 0.1}
 trainer: {max_epochs: 8}
+bounds: {engine: native}
 scenario: [exam, exam_sections]

@@ -21,3 +21,4 @@ method:
     - {name: Morphological, operation: dilation, scale: [2, 5], p: 0.3}
 threat: {norm: linf, eps: 0.3}
 trainer: {max_epochs: 20}
+bounds: {engine: native}

@@ -5,3 +5,4 @@ model: {name: small_cnn}
 method: {name: dual, warmup: 0.15, ramp: 0.25}
 threat: {norm: linf, eps: 0.1}
 trainer: {max_steps: 700}
+bounds: {engine: native}
