@@ -16,7 +16,7 @@ TRAININGS = {
     "standard": "digits_standard",
     "smoothadv": "digits_smoothadv",
     "exam_certified": "exam_certified trainer.max_epochs=4",
-    "crown_ibp": "quickstart corruptions.sample=10",
+    "crown_ibp": "quickstart corruptions.source=none corruptions.baseline=none",
     "crown_ibp, bfloat16": "digits_ibp method=crown_ibp bounds.engine=native trainer.precision=bf16-mixed",
     "crown_ibp, compiled": "digits_ibp method=crown_ibp bounds.compile=true",
     "crown_ibp_decoys": "digits_ibp method=crown_ibp_decoys",
@@ -35,6 +35,8 @@ EVALUATIONS = {
     "L2": "standard data.limit=100 threat.norm=l2 threat.eps=1",
     "strong": "standard data.limit=20 threat.eps=0.08 attack.suite=strong",
     "scenarios": "exam_certified data.limit=200 threat.eps=0.15",
+    "stages, a team": "exam_certified data.limit=200 scenario=bank evaluation.stages=[ibp,rivals,mdmul,every_target] "
+    "attack.steps=10 attack.teams=[md_after] evaluation.trials=100",
     "smoothing": "smoothadv data.limit=20 certify.n=2000",
     "smoothing, half": "smoothadv data.limit=20 certify.n=2000 certify.precision=half",
     "corruptions": "ibp data.limit=100 corruptions.source=generated corruptions.sample=10 attack.suite=fgsm",

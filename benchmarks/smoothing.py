@@ -123,27 +123,28 @@ def failure_rates(runs: int = 20_000) -> None:
 @torch.no_grad()
 def plain_loop(network: nn.Module, image: Tensor, *, sigma: float, draws: int, batch_size: int) -> Tensor:
     """The loop that the paper describes."""
-    votes = torch.zeros(10, dtype=torch.long)
+    votes = torch.zeros(10, dtype=torch.long, device=image.device)
     for _ in range(draws // batch_size):
         batch = image.repeat(batch_size, 1, 1, 1)
         votes += network(batch + sigma * torch.randn_like(batch)).argmax(dim=1).bincount(minlength=10)
-    return votes
+    return votes.cpu()
 
 
-def time_a_draw(draws: int = 1024) -> None:
-    network = build_network(ModelSettings(name="resnet110"), shape=(3, 32, 32), classes=10).eval()
-    image = torch.rand(1, 3, 32, 32)
+def time_a_draw() -> None:
+    device, draws, sizes = ("cuda", 2**15, (1024, 4096)) if torch.cuda.is_available() else ("cpu", 1024, (32, 1024))
+    network = build_network(ModelSettings(name="resnet110"), shape=(3, 32, 32), classes=10).eval().to(device)
+    image = torch.rand(1, 3, 32, 32, device=device)
     contestants = {
         f"plain float32 loop, batches of {size}": partial(
             plain_loop, network, image, sigma=0.25, draws=draws, batch_size=size
         )
-        for size in (32, 1024)
+        for size in sizes
     }
     plain = list(contestants)
     for precision in sorted({"float32", resolve_precision("half", image.device)}):
         smoothed = SmoothedClassifier(network, sigma=0.25, n=draws, stop_early=False, precision=precision)
         contestants[f"robustlit, {precision}"] = partial(smoothed, image)
-    seconds = race(contestants, warm_up=False)
+    seconds = race(contestants, warm_up=image.is_cuda)
     rows = [
         [name, 1000 * time / draws, *(f"{seconds[other] / time:.2f}x" for other in plain)]
         for name, time in seconds.items()

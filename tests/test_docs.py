@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from robustlit.cli import main
 from robustlit.config import Request
 from robustlit.config.reference import reference
 
@@ -14,8 +15,23 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
+EXTENSIONS = (ROOT / "docs" / "extending.md").read_text(encoding="utf-8").split("\n## ")[1:]
+
+
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+    text = page if isinstance(page, str) else page.read_text(encoding="utf-8")
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("section", EXTENSIONS, ids=lambda section: section.partition("\n")[0])
+def test_each_extension_works_from_the_command_line(section, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (code,), (commands,) = blocks(section, "python"), blocks(section, "sh")
+    file, lines = Path(code.split()[1]), commands.replace("\\\n", " ").splitlines()
+    file.write_text(code, encoding="utf-8")
+    assert [main(shlex.split(line)[1:]) for line in lines] == [0] * len(lines)
+    reports = [report.read_text(encoding="utf-8") for report in tmp_path.rglob("report.json")]
+    assert len(reports) == len(lines) and all(f"{file}:" in report for report in reports)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)

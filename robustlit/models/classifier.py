@@ -66,7 +66,7 @@ class Classifier:
                 raise InputError("the network must return one tensor of logits, of shape (images, classes)")
             # Logits can sum to 1 by chance at one image, so others have to agree.
             probabilities = _sums_to_one(first) and _sums_to_one(self.network(torch.rand_like(twins)))
-        draws = randomness_of(self.network, twins) or randomness_of(self.network, torch.full_like(twins, 0.5))
+            draws = randomness_of(self.network, twins) or randomness_of(self.network, torch.full_like(twins, 0.5))
         shared = draws is not None and (draws.per_image is False or not differ(first[0], first[1]))
         return replace(self, traits=Traits(first.shape[1], draws is not None, shared, probabilities))
 
