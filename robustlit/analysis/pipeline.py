@@ -49,11 +49,12 @@ class Pipeline:
         provers = {place: stage for place, stage in enumerate(self.stages) if stage.proves and not stage.predicts}
         with record.exits:
             for place, stage in enumerate(self.stages):
-                stage.run(self.proving(record) if stage.proves else self.attacking(record))
+                if stage.proves:
+                    stage.run(self.proving(record))
+                else:
+                    self._attack(stage, self.attacking(record))
                 if place == max(provers, default=None):
                     self._decide_radii(self.proving(record), list(provers.values()))
-            if self.certified:
-                self._audit(self.proving(record))
 
     def proving(self, record: Record) -> Record:
         """Every target is worth ruling out, whatever becomes of the others."""
@@ -82,8 +83,15 @@ class Pipeline:
         bisect(proved, sorted({radius for radius in self.radii if radius > eps}))
         bisect(~proved, sorted({radius for radius in self.radii if 0 < radius < eps}))
 
-    def _audit(self, record: Record) -> None:
-        chosen = record.proved & (record.batch.indices % AUDIT_EVERY == 0)
-        for stage in self.stages:
-            if not stage.proves and chosen.any():
-                stage.run(record.doubting(record.change(chosen)))
+    def _attack(self, stage: Stage, record: Record) -> None:
+        """With the audit of the proofs so far, which shares the stage's batches if their threats are the same."""
+        proofs = record.asking(self.certified or record.threat, [])
+        audited = proofs.proved & (record.batch.indices % AUDIT_EVERY == 0)
+        if self.certified == self.attacked:
+            games = [goal._replace(classes=goal.classes & ~audited[:, None]) for goal in record.goals[1:]]
+            proofs = record.asking(record.threat, [record.goals[0], *games])
+        else:
+            stage.run(record)
+            proofs = proofs.asking(proofs.threat, [record.change(audited)])
+        with proofs.doubting(audited) as doubted:
+            stage.run(doubted)

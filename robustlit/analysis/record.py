@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
@@ -75,11 +75,15 @@ class Record:
         view.threat, view.goals = threat, tuple(goals)
         return view
 
-    def doubting(self, goal: Goal) -> Self:
-        """A view that knows of no proof, so that attacks put the proofs to the test. Their cost is not tallied."""
-        view = self.asking(self.threat, [goal])
-        view.safe_within, view.tallies = torch.full_like(self.safe_within, -torch.inf), self._no_tallies()
-        return view
+    @contextmanager
+    def doubting(self, rows: Tensor) -> Iterator[Self]:
+        """A view that knows of no proof for these (N,) images, so that attacks test theirs. That is not tallied."""
+        view = copy(self)
+        view.safe_within = self.safe_within.masked_fill(rows.cpu()[:, None], -torch.inf)
+        view.tallies = self._no_tallies()
+        yield view
+        for key, counts in view.tallies.items():
+            self.tallies[key] += counts * ~rows
 
     def kept(self, key: Hashable, make: Callable[[], T]) -> T:
         """A note that is made when it is first wanted."""

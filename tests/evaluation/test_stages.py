@@ -177,7 +177,8 @@ def test_an_attack_is_told_the_class_to_leave_even_where_that_is_not_the_label(l
     seen = []
     report = linear.evaluate(threat=THREAT, certify="ibp", attack="none", attacks=[spy])
     (tally,) = report.attack.outside
-    assert seen[0] == tally.points == (~linear.holds(EPS)).sum() and sum(seen) > tally.points  # the rest is the audit
+    holds = linear.holds(EPS)
+    assert tally.points == (~holds).sum() and sum(seen) == tally.points + holds[::32].sum() > tally.points  # the audit
 
 
 def test_a_pair_is_saved_once_whatever_the_radii(linear, tmp_path):
