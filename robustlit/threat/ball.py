@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from robustlit.errors import InputError
 from robustlit.threat.base import Threat
@@ -23,10 +22,6 @@ class Ball(Threat):
     """What AutoAttack and robustml call the norm."""
     holds: ClassVar[tuple[str, ...]]
     """The norms whose ball of the same radius lies inside this one."""
-
-    @classmethod
-    def answers_to(cls, keys: Mapping[str, Any]) -> bool:
-        return str(keys.get("norm")) == cls.model_fields["norm"].default
 
     @staticmethod
     def needed(threat: Threat, *, by: str) -> Ball:

@@ -44,6 +44,10 @@ class Threat(Schema):
     def __pydantic_init_subclass__(cls, **_: Any) -> None:
         if cls.__module__.startswith(f"{__package__}."):
             _KINDS.append(cls)
+        elif issubclass(cls, tuple(_KINDS)):
+            raise InputError(f"threat {cls.__name__} must extend robustlit.Threat, and not a built-in kind")
+        elif taken := {*cls.__annotations__} & {*cls.model_fields} & {*vars(Threat), "norm", "name", "code"}:
+            raise InputError(f"threat {cls.__name__} cannot have a setting called {min(taken)!r}, which Threat uses")
 
     def __new__(cls, /, **given: Any) -> Self:
         # Unlike parsing, a call that names code is the user's own.
@@ -53,7 +57,7 @@ class Threat(Schema):
     @classmethod
     def answers_to(cls, keys: Mapping[str, Any]) -> bool:
         """Whether the keys of a config describe this built-in kind."""
-        return False
+        return str(keys.get("norm")) == cls.model_fields["norm"].default
 
     @model_validator(mode="wrap")
     @classmethod

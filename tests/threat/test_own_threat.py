@@ -17,7 +17,7 @@ from robustlit.certify.lirpa_bridge import installed
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError
 from robustlit.settings.attack import AttackSettings
-from robustlit.threat import NamedThreat, Threat
+from robustlit.threat import Ball, Linf, NamedThreat, Threat
 
 
 class Unprovable(Threat):
@@ -245,3 +245,13 @@ def test_what_cannot_take_the_threat_is_refused(options, message):
     network, batch = linear()
     with pytest.raises(InputError, match=message):
         robustlit.evaluate(network, batch[:2], threat=Unprovable(eps=0.5), **options)
+
+
+@pytest.mark.parametrize(
+    ("base", "setting", "message"),
+    [(Linf, "gain", "must extend"), (Ball, "gain", "must extend"), (Threat, "size", "'size'"), (Threat, "name", "'name'")],
+)
+@pytest.mark.filterwarnings("ignore:Field name")
+def test_a_class_that_would_be_misread_is_refused(base, setting, message):
+    with pytest.raises(InputError, match=message):
+        type("Own", (base,), {"__annotations__": {setting: int}, setting: 3, "__module__": __name__})
