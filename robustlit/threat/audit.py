@@ -49,6 +49,11 @@ def _broken_promises(region: Region) -> Iterator[str]:
     if box and any(end.shape != images.shape for end in box):
         yield f"enclose must give two tensors of shape {tuple(images.shape)}"
     reach = torch.inf if threat.why_unprovable(smoothed=True) else threat.eps * threat.l2_per_eps(images.shape[1:])
+    last = _region(threat, region.images[-1:])
+    if not (torch.allclose(last.lower, region.lower[-1:]) and torch.allclose(last.upper, region.upper[-1:])):
+        yield "limits must treat each image of a batch alone, and draw nothing at random"
+    if not _same(last.render(region.upper[-1:]), region.render(region.upper)[-1:]):
+        yield "render must treat each image of a batch alone, and draw nothing at random"
     for made in map(region.render, _samples(region)):
         if not made.isfinite().all():
             yield "render gives NaN or infinite pixels within the limits"
@@ -59,10 +64,10 @@ def _broken_promises(region: Region) -> Iterator[str]:
 
 
 def _samples(region: Region) -> list[Tensor]:
-    """Two pairs of opposite corners and a point between, the same for every image and on every call."""
-    inner = torch.rand(region.lower.shape[1:], generator=torch.Generator().manual_seed(0)).to(region.lower)
-    mixed = (inner > inner.mean()).to(inner)
-    return [region.lower, region.upper, *(region.lower.lerp(region.upper, t) for t in (mixed, 1 - mixed, inner))]
+    """Two pairs of opposite corners and two points between, which differ from image to image, so as to try many."""
+    inner = torch.empty_like(region.lower).uniform_(generator=torch.Generator(region.lower.device).manual_seed(0))
+    shares = (inner.round(), 1 - inner.round(), inner, (inner + 0.5) % 1)
+    return [region.lower, region.upper, *(region.project(region.lower.lerp(region.upper, t)) for t in shares)]
 
 
 def _same(made: Tensor, images: Tensor) -> bool:
