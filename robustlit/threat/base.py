@@ -154,10 +154,14 @@ class Threat(Schema):
 
     def box(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The lowest and highest value of each pixel: exact for L-infinity, and otherwise an enclosure."""
+        self.audit(images)
+        lower, upper = self.enclose(images.clone() if self.name else images)  # a user's code may write in place
+        return self.clipped(lower.to(images)), self.clipped(upper.to(images))
+
+    def audit(self, images: Tensor) -> None:
+        """For provers: a user's ``enclose`` or ``l2_per_eps`` that is too small would make false proofs."""
         if self.name:
-            self.around(images)  # a box that is too small would make false proofs
-        lower, upper = self.enclose(images)
-        return self.clipped(lower), self.clipped(upper)
+            self.around(images)
 
     def centred_box(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The same box, by its centre and its radius."""

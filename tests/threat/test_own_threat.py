@@ -259,3 +259,30 @@ def test_what_cannot_take_the_threat_is_refused(options, message):
 def test_a_class_that_would_be_misread_is_refused(base, setting, message):
     with pytest.raises(InputError, match=message):
         type("Own", (base,), {"__annotations__": {setting: int}, setting: 3, "__module__": __name__})
+
+
+@pytest.mark.parametrize(
+    ("method", "broken", "message"),
+    [
+        ("l2_per_eps", lambda self, shape: 1, "further than l2_per_eps"),
+        ("l2_per_eps", lambda self, shape: 0, "must be positive"),
+        ("render", lambda self, x, p: x + (p * p * 50)[..., None, None], "size 0.03.*further than l2_per_eps"),
+    ],
+)
+def test_smoothing_alone_tries_the_promise_at_every_radius(method, broken, message):
+    network, batch = linear()
+    members = {method: broken, "enclose": Threat.enclose, "__module__": __name__}
+    threat, certify = type("Broken", (Brightness,), members)(eps=0.01), {"sigma": 0.25, "n": 500, "radii": [0.03]}
+    with pytest.raises(InputError, match=message):
+        robustlit.evaluate(network, batch[:2], threat=threat, certify=certify, attack="none")
+
+
+def test_an_enclosure_may_write_in_place_and_in_another_precision():
+    class Careless(Brightness):
+        def enclose(self, images):
+            return images.sub_(self.eps).double(), images.add_(2 * self.eps).double()
+
+    network, batch = linear()
+    verifier = Verifier(network, (1, 4, 4))
+    own, ball = (verifier.certify(batch.images, threat).certified for threat in (Careless(eps=0.02), Threat(eps=0.02)))
+    assert torch.equal(own, ball) and 0 < own.sum() < 60

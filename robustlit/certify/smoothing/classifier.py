@@ -97,6 +97,8 @@ class SmoothedClassifier(nn.Module):
         unit = sigma_in_norm(self.sigma, threat, images.shape[1:])
         asked = np.array([threat.eps, *radii]) / unit
         with self._ballot(images, indices, seed, "certify") as ballot:
+            for size in {threat.eps, *radii}:
+                threat.at(size).audit(images)
             shape = (len(images), ballot.classes)
             if targets is not None and targets.shape != shape:
                 raise InputError(f"expected targets of shape {shape}, not {tuple(targets.shape)}")

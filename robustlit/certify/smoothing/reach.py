@@ -10,6 +10,7 @@ from robustlit.certify.smoothing.fixed import FixedTest
 from robustlit.certify.smoothing.sequential import SequentialTest
 from robustlit.certify.smoothing.tally import SHAVE, proved_radius
 from robustlit.errors import InputError
+from robustlit.plugins.importing import blamed_on
 from robustlit.threat import Threat
 
 _FURTHEST_SIGMAS = 7
@@ -17,7 +18,10 @@ _FURTHEST_SIGMAS = 7
 
 def sigma_in_norm(sigma: float, threat: Threat, shape: Sequence[int]) -> float:
     """The largest size at which the threat stays inside an L2 ball of radius sigma."""
-    return sigma / threat.l2_per_eps(shape)
+    with blamed_on(f"threat {threat.title} failed"):
+        if not 0 < (length := float(threat.l2_per_eps(shape))) < math.inf:
+            raise ValueError(f"l2_per_eps must be positive and finite, not {length}")
+    return sigma / length
 
 
 def check_radii(
