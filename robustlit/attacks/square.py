@@ -30,7 +30,7 @@ def square(pursuit: Pursuit, queries: int, *, bar: Tensor | None = None) -> None
         return
     random = Random(derive_seed(pursuit.oracle.seed, *pursuit.purpose))
     begin, propose = (_stripes, _corner_move) if pursuit.region.fills_box else (_tiles, _shared_move)
-    if not isinstance(pursuit.region.threat, Ball):
+    if not pursuit.region.in_pixels:
         begin, propose = _anywhere, _parameter_move
     best = begin(pursuit.region, random)
     best_loss = torch.full((len(best),), math.inf, device=best.device)

@@ -61,7 +61,7 @@ def run_pgd(ledger: Ledger, settings: AttackSettings) -> None:
     steps, queries = _PGD.under(settings)
     for restart in range(settings.restarts):
         _quick_round(ledger, steps, restart)
-    if not isinstance(ledger.threat, Ball):  # unlike pixels, a few parameters seldom slope towards their worst point
+    if not ledger.region.in_pixels:  # unlike pixels, a few parameters seldom slope towards their worst point
         run_square(ledger, ~ledger.blind, min(queries, _SURVEY_QUERIES))
     run_square(ledger, ledger.blind, queries)
 
@@ -164,7 +164,7 @@ def _towards_any(ledger: Ledger, go: Callable[[losses.Loss, Tensor], None], rows
 
 def _through_stem(ledger: Ledger, steps: int) -> None:
     """Where the first layers treat each pixel alone, and bend it or pass no gradient."""
-    applies = isinstance(ledger.threat, Ball) and not ledger.oracle.noisy and ledger.open.any()
+    applies = ledger.region.in_pixels and not ledger.oracle.noisy and ledger.open.any()
     if not applies or (stem := ledger.oracle.aids.stem) is None:
         return
     wanted = (ledger.open.any(dim=1) & (ledger.blind | stem.bends)).nonzero()[:, 0]
@@ -264,9 +264,9 @@ def _any(pairs: Tensor) -> Tensor:
 
 def _fab(ledger: Ledger, chosen: Tensor, steps: int) -> None:
     """FAB, refined by PGD, for the nearest target; where it beats the earlier searches, for every one."""
-    threat = ledger.threat
-    if ledger.oracle.noisy or not isinstance(threat, Ball):  # it has no way to average, and it needs a distance
+    if ledger.oracle.noisy or not ledger.region.in_pixels:  # it has no way to average, and it needs a distance
         return
+    threat = Ball.needed(ledger.threat, by="FAB")
 
     def walk(targets: Tensor, retreat: float) -> None:
         pursuit = Pursuit(ledger, targets, losses.margin, "fab")
@@ -286,7 +286,7 @@ def _fab(ledger: Ledger, chosen: Tensor, steps: int) -> None:
 
 def run_square(ledger: Ledger, rows: Tensor, queries: int) -> None:
     """Square towards the nearest open target; where every pair is wanted, again for as long as it finds new ones."""
-    name = "square" if isinstance(ledger.threat, Ball) else "random-search"
+    name = "square" if ledger.region.in_pixels else "random-search"
     for attempt in range(ledger.open.shape[1]):
         before = ledger.open.clone()
         pursuit = Pursuit(ledger, before & rows[:, None], losses.margin, name, attempt=(attempt,))

@@ -66,6 +66,8 @@ class Ball(Threat):
 
 
 class PixelRegion(Region[Ball]):
+    in_pixels = True
+
     @property
     def origin(self) -> Tensor:
         return self.images

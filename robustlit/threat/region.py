@@ -26,6 +26,8 @@ class Region(Generic[T_co]):
 
     fills_box: ClassVar[bool] = True
     """Each parameter may take any value between its limits, whatever the others are."""
+    in_pixels: ClassVar[bool] = False
+    """The parameters are the image's own pixels, within a distance of it."""
 
     def __getitem__(self, rows: Tensor | slice) -> Self:
         return type(self)(self.threat, self.images[rows], self.lower[rows], self.upper[rows])
