@@ -20,7 +20,7 @@ from robustlit.data.imageset import Batch
 from robustlit.models.classifier import Classifier
 from robustlit.modes import as_deployed
 from robustlit.settings.attack import AttackSettings
-from robustlit.threat import Linf, Threat
+from robustlit.threat import Linf, Region, Threat
 
 _STEPS = 20
 _QUERIES = 100
@@ -64,9 +64,9 @@ def check_masking(
         return []
     base = victim if not (victim.sigma or victim.judge) else Classifier(victim.network, traits=victim.traits)
     victim = base if base.traits.classes else base.probed(batch.images)
-    size = at_once or len(batch.images)
+    size, ball = at_once or len(batch.images), _ball_like(threat.around(batch.images))
     parts = [
-        _symptoms(victim, batch.rows(slice(start, start + size)), threat, settings, seed)
+        _symptoms(victim, batch.rows(slice(start, start + size)), threat, ball, settings, seed)
         for start in range(0, len(batch.images), size)
     ]
     scores, flat, invalid, by_queries, by_one_step, by_aids, missed, unbroken = map(torch.cat, zip(*parts, strict=True))
@@ -75,13 +75,15 @@ def check_masking(
     constant = len(scores) > 1 and bool((scores == scores[0]).all()) and not (by_queries.any() or invalid.any())
     constant = constant and bool((batch.labels != batch.labels[0]).any())
 
+    through = "" if ball is threat else f" through {threat.title}"
+
     def sign(check: str, images: Tensor, share: float, what: str) -> Sign:
         count = int(images.sum())
         detail = f"{what} {count} of {len(images)} images" + ("; the model ignores its input" if constant else "")
         return Sign(check, not constant and count >= max(share * len(images), min(2, len(images))), detail)
 
     return [
-        sign("zero or NaN gradients", flat | invalid, _NO_GRADIENT, "the gradient is zero or NaN for"),
+        sign("zero or NaN gradients", flat | invalid, _NO_GRADIENT, f"the gradient{through} is zero or NaN for"),
         sign("gradient-free beats gradient", by_queries & missed, _BEATEN, "Square won where PGD failed on"),
         sign("one step beats many", by_one_step & missed, _BEATEN, "FGSM won where PGD failed on"),
         sign("unbounded attack fails", unbroken, _UNBROKEN, "PGD, free to change every pixel at will, failed on"),
@@ -89,7 +91,17 @@ def check_masking(
     ]
 
 
-def _symptoms(victim: Classifier, batch: Batch, threat: Threat, settings: AttackSettings, seed: int) -> _Symptoms:
+def _ball_like(region: Region) -> Threat:
+    """Where searches are compared. Other parameters than pixels can have many pits, though the network hides nothing."""
+    if region.in_pixels:
+        return region.threat
+    reach = max(float((region.render(end).detach() - region.images).abs().max()) for end in (region.lower, region.upper))
+    return Linf(eps=0, clip=region.threat.clip).at(reach or 1.0)
+
+
+def _symptoms(
+    victim: Classifier, batch: Batch, threat: Threat, ball: Threat, settings: AttackSettings, seed: int
+) -> _Symptoms:
     with as_deployed(victim.network):
         oracle = Oracle(victim, batch.images, draws=settings.draws, seed=seed)
         scores = oracle.scores(batch.images, batch.indices, ("masking",))
@@ -99,7 +111,7 @@ def _symptoms(victim: Classifier, batch: Batch, threat: Threat, settings: Attack
             goal = Goal(wins & rows[:, None])
             return Ledger(Record(victim, batch, within, [goal], seed=seed), goal, draws=settings.draws, mends=False)
 
-        def broken(plan: Callable[[Ledger], None], rows: Tensor, within: Threat = threat) -> Tensor:
+        def broken(plan: Callable[[Ledger], None], rows: Tensor, within: Threat = ball) -> Tensor:
             if not rows.any():
                 return rows
             Attack("masking", plan).pursue(ledger := afresh(rows, within))
@@ -118,7 +130,7 @@ def _symptoms(victim: Classifier, batch: Batch, threat: Threat, settings: Attack
 
 
 def _useless_gradients(ledger: Ledger) -> tuple[Tensor, Tensor]:
-    """Two (N,) bool: zero both at the image and at a random point of its ball; NaN at either."""
+    """Two (N,) bool: zero both at the image and at a random point of its region; NaN at either."""
     pursuit = Pursuit(ledger, ledger.open, losses.cross_entropy, "gradients")
     points = (pursuit.region.origin, pursuit.random_start())
     gradients = torch.cat([pursuit.read(point, 0).gradient.flatten(1) for point in points], dim=1)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import robustlit
-from robustlit.attacks import Victim, attack, mistakes, training_pgd
+from robustlit.attacks import Victim, attack, check_masking, mistakes, training_pgd
 from robustlit.certify import Verifier
 from robustlit.certify.lirpa_bridge import installed
 from robustlit.data.imageset import Batch
@@ -286,3 +286,14 @@ def test_an_enclosure_may_write_in_place_and_in_another_precision():
     verifier = Verifier(network, (1, 4, 4))
     own, ball = (verifier.certify(batch.images, threat).certified for threat in (Careless(eps=0.02), Threat(eps=0.02)))
     assert torch.equal(own, ball) and 0 < own.sum() < 60
+
+
+def test_a_rough_threat_is_no_sign_of_masking_but_a_missing_gradient_is():
+    network, batch = linear()
+
+    def signs(threat):
+        found = check_masking(Victim(network), batch, threat, AttackSettings(), seed=0)
+        return [sign.detail for sign in found if sign.found]
+
+    assert signs(Ripple(eps=0.3)) == []
+    assert signs(ThroughNumpy(eps=0.05)) == ["the gradient through ThroughNumpy is zero or NaN for 60 of 60 images"]
