@@ -64,7 +64,8 @@ def check_masking(
         return []
     base = victim if not (victim.sigma or victim.judge) else Classifier(victim.network, traits=victim.traits)
     victim = base if base.traits.classes else base.probed(batch.images)
-    size, ball = at_once or len(batch.images), _ball_like(threat.around(batch.images))
+    size = at_once or len(batch.images)
+    ball = max((_ball_like(threat.around(part)) for part in batch.images.split(size)), key=lambda own: own.eps)
     parts = [
         _symptoms(victim, batch.rows(slice(start, start + size)), threat, ball, settings, seed)
         for start in range(0, len(batch.images), size)
@@ -96,7 +97,7 @@ def _ball_like(region: Region) -> Threat:
     if region.in_pixels:
         return region.threat
     reach = max(float((region.render(end).detach() - region.images).abs().max()) for end in (region.lower, region.upper))
-    return Linf(eps=0, clip=region.threat.clip).at(reach or 1.0)
+    return Linf(eps=0, clip=region.threat.clip).at(reach)
 
 
 def _symptoms(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from robustlit.analysis import Record
 from robustlit.certify.engine import Pairs
+from robustlit.threat import Region
 
 _STEPS = (1.0, 1.0, 0.5, 0.25)
 """As shares of the radius."""
@@ -57,11 +58,20 @@ class Probe:
         logits = self.network(region.render(points))
         for step in _STEPS:
             lift = logits.masked_fill(~aims, -torch.inf).amax(dim=1).sum() - logits.gather(1, winners[:, None]).sum()
-            slope = torch.autograd.grad(-lift, points, allow_unused=True)[0] if lift.requires_grad else None
-            move = region.downhill(torch.zeros_like(points) if slope is None else slope, points.detach())
+            move = region.downhill(_slope(-lift, points, region), points.detach())
             points = region.project(points.detach() + step * record.threat.eps * move).requires_grad_()
             logits = self.network(region.render(points))
             seen.append(logits.detach())
             if (news := record.telling[rows, logits.argmax(dim=1)]).any():
                 record.submit(rows[news], points[news], "probe")
         return torch.stack(seen, dim=1)
+
+
+def _slope(loss: Tensor, points: Tensor, region: Region) -> Tensor:
+    """Zero where the threat's ``render`` has no gradient, as proofs need none."""
+    try:
+        return torch.autograd.grad(loss, points, materialize_grads=True)[0]
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or (region.in_pixels and loss.requires_grad):
+            raise
+        return torch.zeros_like(points)

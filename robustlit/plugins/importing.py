@@ -68,11 +68,11 @@ def forget_edited_code() -> None:
 
 
 @contextmanager
-def blamed_on(what: str) -> Iterator[None]:
+def blamed_on(what: str, *, but: type[Exception] = InputError) -> Iterator[None]:
     """Turn a failure of a user's code or file into a one-line error that starts with ``what``."""
     try:
         yield
-    except InputError:
+    except (InputError, but):
         raise
     except (Exception, SystemExit) as error:
         detail = " ".join(str(error).split())

@@ -17,7 +17,8 @@ _RESAMPLING = 1e-4
 
 
 def audited_region(threat: Threat, images: Tensor) -> Region:
-    with blamed_on(f"threat {threat.title} failed"), torch.no_grad(), torch.autocast(images.device.type, enabled=False):
+    blame = blamed_on(f"threat {threat.title} failed", but=torch.OutOfMemoryError)  # the batch is then halved
+    with blame, torch.no_grad(), torch.autocast(images.device.type, enabled=False):
         region = _region(threat, images)
         if len(images) and images.isfinite().all() and (broken := next(_broken_promises(region), None)):
             raise InputError(f"threat {threat}: {broken}")
@@ -49,12 +50,12 @@ def _broken_promises(region: Region) -> Iterator[str]:
     if box and any(end.shape != images.shape for end in box):
         yield f"enclose must give two tensors of shape {tuple(images.shape)}"
     reach = torch.inf if threat.why_unprovable(smoothed=True) else threat.eps * threat.l2_per_eps(images.shape[1:])
-    last = _region(threat, region.images[-1:])
+    last, samples = _region(threat, region.images[-1:]), _samples(region)
     if not (torch.allclose(last.lower, region.lower[-1:]) and torch.allclose(last.upper, region.upper[-1:])):
         yield "limits must treat each image of a batch alone, and draw nothing at random"
-    if not _same(last.render(region.upper[-1:]), region.render(region.upper)[-1:]):
+    if not _same(last.render(samples[-1][-1:]), region.render(samples[-1])[-1:]):
         yield "render must treat each image of a batch alone, and draw nothing at random"
-    for made in map(region.render, _samples(region)):
+    for made in map(region.render, samples):
         if not made.isfinite().all():
             yield "render gives NaN or infinite pixels within the limits"
         if box and not ((made >= box[0] - _ROUNDING) & (made <= box[1] + _ROUNDING)).all():

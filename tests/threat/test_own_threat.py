@@ -297,3 +297,17 @@ def test_a_rough_threat_is_no_sign_of_masking_but_a_missing_gradient_is():
 
     assert signs(Ripple(eps=0.3)) == []
     assert signs(ThroughNumpy(eps=0.05)) == ["the gradient through ThroughNumpy is zero or NaN for 60 of 60 images"]
+
+
+def test_a_step_with_no_derivative_or_a_full_memory_stops_no_evaluation():
+    class Stepped(Brightness):
+        def render(self, images, parameters):
+            if len(images) > 30:
+                raise torch.OutOfMemoryError
+            return images + (parameters // 0.025 * 0.025)[..., None, None].clamp(-self.eps, self.eps)
+
+    network, batch = linear()
+    options = {"attack": {"queries": 50, "escalate": False}}
+    report = robustlit.evaluate(network, batch[:2], threat=Stepped(eps=0.05), **options)
+    truth = falls_on_grid(network, batch, Brightness(eps=0.05), 5)
+    assert report.metrics["clean/attacked_accuracy"].value == pytest.approx(1 - truth.float().mean())
