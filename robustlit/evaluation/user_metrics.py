@@ -4,7 +4,6 @@ import inspect
 import math
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -18,10 +17,12 @@ from robustlit.evaluation.plan import Plan
 from robustlit.evaluation.results import SetResults
 from robustlit.evaluation.sets import short_hash
 from robustlit.measures import MEASURES, Estimate, Measure
+from robustlit.metrics import Share
 from robustlit.modes import seeded_globally
 from robustlit.plugins import Registry
 from robustlit.plugins.importing import blamed_on
 from robustlit.settings.metrics import MetricSettings
+from robustlit.threat.users import code_of
 
 METRICS = Registry("metrics", Metric)  # type: ignore[type-abstract]
 _NEEDS = {
@@ -139,13 +140,20 @@ def _columns(metric: Metric, plan: Plan, name: str) -> tuple[str, ...]:
 
 
 def _source(metric: Metric, settings: MetricSettings) -> str:
-    """Tells metrics apart by their settings, in the config or kept under the constructor's names, and their code."""
-    kind, code = type(metric), ""
-    kept = {name: getattr(metric, name, None) for name in inspect.signature(kind.__init__).parameters}
+    """Tells metrics apart by their code, and by their settings, in the config or kept under any name."""
+    kind, bare = type(metric), object.__new__(type(metric))
+    Metric.__init__(bare)
+    held = vars(metric) | dict(metric.named_buffers())
+    kept = {name: value for name, value in held.items() if name not in vars(bare) | metric.metric_state}
     stated = settings.arguments | {name: value for name, value in kept.items() if isinstance(value, str | int | float)}
-    with suppress(OSError, TypeError):  # typed at a prompt
-        code = "" if kind.__module__.startswith("torchmetrics.") else f" [{short_hash(inspect.getsource(kind))[:8]}]"
-    return f"{kind.__name__}({', '.join(f'{name}={value}' for name, value in sorted(stated.items()))}){code}"
+    tables = [
+        (name, value.tolist() if isinstance(value, torch.Tensor | np.ndarray) else value)
+        for name, value in kept.items()
+        if isinstance(value, torch.Tensor | np.ndarray | np.generic | list | tuple | dict)
+    ]
+    code = "" if kind.__module__.startswith("torchmetrics.") else code_of(kind, Share)
+    digest = f" [{short_hash(code, repr(tables))[:8]}]" if code or tables else ""
+    return f"{kind.__name__}({', '.join(f'{name}={value}' for name, value in sorted(stated.items()))}){digest}"
 
 
 def _trial(classes: int) -> dict[str, np.ndarray]:

@@ -11,6 +11,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from robustlit.errors import InputError
 from robustlit.metrics import Share
+from robustlit.plugins import import_function
 
 THREAT = {"eps": 0.08}
 LIBRARY = "torchmetrics.classification:Multiclass"
@@ -149,3 +150,30 @@ def test_each_image_is_proved_broken_or_open(linear, tmp_path):
     assert report.metrics["clean/open"].value == pytest.approx(int((~broken & ~holds).sum()) / 101)
     for options in ({"attack": "none"}, {"certify": "none"}, {"attack": {"eps": 0.2, "suite": "fgsm"}}):
         assert not {"clean/broken", "clean/open"} & linear.evaluate(threat=THREAT, **options).metrics.keys()
+
+
+OWN = """
+import torch
+from robustlit.metrics import Share
+
+LEAST = %s
+
+class Own(Share):
+    def __init__(self, among, above=0.0):
+        super().__init__()
+        self.labels, self._above = torch.tensor(among), above
+
+    def update(self, label, confidence):
+        self.count(confidence[torch.isin(label, self.labels)] > LEAST + self._above)
+"""
+
+
+def test_metrics_are_told_apart_by_all_their_code_and_settings(linear, tmp_path):
+    def measure(file, least, *settings):
+        (tmp_path / file).write_text(OWN % least)
+        metric = import_function(f"{tmp_path / file}:Own")(*settings)
+        return linear.evaluate(metrics=[metric]).measures["own"]
+
+    first = measure("a.py", 0.5, [0])
+    assert first == measure("moved.py", 0.5, [0])
+    assert first not in (measure("edited.py", 0.1, [0]), measure("a.py", 0.5, [1]), measure("a.py", 0.5, [0], 0.1))
