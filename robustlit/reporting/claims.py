@@ -180,7 +180,7 @@ def _judge(report: Findings, claim: Claim) -> tuple[Status, str]:
         return "untested", obstacle
     floors, ceilings, tested, certified = bracket(report, claim)
     measure = claim.measure
-    counts_proofs = measure.bracketed or ("proof" in measure.needs and measure.higher_is_better)
+    counts_proofs = measure.bracketed or ("proof" in measure.needs and (measure.higher_is_better or measure.source))
     # Each smoothing certificate is wrong with probability alpha, so that share of them proves nothing.
     slack = (report.certifier.alpha or 0) if report.certifier and counts_proofs else 0
     if (group := group_of(report, claim)) and group.need:  # a team's trial rests on a certificate for each source
@@ -202,7 +202,8 @@ def _judge(report: Findings, claim: Claim) -> tuple[Status, str]:
             return "unmet", told([evidence])
     for evidence in floors:
         worse = ends(evidence)[0]
-        if evidence.figure.interval and claim.reached_by(max(worse - slack, 0) if slack else worse):
+        worse = max(worse - slack, min(worse, 0)) if measure.higher_is_better else worse + slack
+        if evidence.figure.interval and claim.reached_by(worse):
             return "proved", told([evidence])
     if claim.names_proof and claim.threat and not any(claim.reached_by(floor.figure.value) for floor in floors):
         return "untested", f"nothing was certified at {wording.ball(claim.threat)}"

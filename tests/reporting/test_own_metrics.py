@@ -100,3 +100,11 @@ def test_metrics_that_share_only_a_key_are_not_set_against_each_other(run):
     assert "own is not the same in every run" in comparison.cautions()[0]
     assert not [finding for finding in comparison.findings() if "Cost" in finding.headline]
     assert [[row[3].text for row in table.rows] for table in comparison.tables["claims"]] == [["unrefuted"]] * 2
+
+
+@pytest.mark.parametrize(("higher", "values"), [(True, (-4, -2.5)), (False, (-0.9, -0.9995))])
+def test_smoothing_may_err_whatever_a_metrics_sign_and_direction(run, higher, values):
+    measure = COST.model_copy(update={"needs": ("proof",), "higher_is_better": higher})
+    certifier = {"method": "smoothing", "engine": "smoothing", "precision": "float32", "alpha": 0.001}
+    report = run(measure, Estimate(-2, 1000, (-3, -1)), certifier=certifier)
+    assert statuses(report, *values) == ["proved", "unrefuted"]
