@@ -11,6 +11,7 @@ from lightning.pytorch.loggers import WandbLogger
 
 from robustlit.config.schema import Config
 from robustlit.files import read_yaml
+from robustlit.measures import Estimate, Measure
 from robustlit.reporting import tracking
 from robustlit.reporting.tracking import Tracker
 from robustlit.settings.wandb import WandbSettings
@@ -91,6 +92,16 @@ def test_images_and_checkpoints_go_up_on_request(full, small, tmp_path):
     [model] = [artifact for artifact in recorded.of("artifact") if artifact.type == "model"]
     assert "best" in model.aliases
     assert Path(model.manifest.contents[0].local_path).read_bytes() == b"weights"
+
+
+def test_a_users_metric_goes_up_like_any_other(small, tmp_path):
+    report = small({"accuracy": 0.95, "cost": Estimate(12.5, 1000)}, measures={"cost": Measure(title="Cost", format=".2f")})
+    with Tracker(offline(id="own"), tmp_path, {}) as tracker:
+        tracker.log_report(report)
+    recorded = Recorded(tmp_path, "own")
+    [file] = recorded.files.glob("media/table/tables/own_metrics_*.json")
+    table = json.loads(file.read_text())
+    assert recorded.summary["clean/cost"] == table["data"][0][table["columns"].index("Cost")] == 12.5
 
 
 def test_offline_runs_never_share_an_id(tmp_path):
