@@ -1,13 +1,16 @@
 """The Trainer of ``robustlit train``: ours and the user's callbacks and loggers, and going on from the last epoch."""
 
 import logging
+import pickle
 import sys
 from collections.abc import Sequence
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from lightning import Callback, LightningModule, Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -26,6 +29,7 @@ from robustlit.files import Manifest
 from robustlit.models import LoadedModel, load_model
 from robustlit.modules import RobustModule
 from robustlit.plugins import Registry, checked_arguments
+from robustlit.plugins.importing import FILE_MODULES, blamed_on
 from robustlit.settings.methods import Method
 from robustlit.settings.trainer import TrainerSettings
 
@@ -37,17 +41,31 @@ _LOGGERS = Registry("trainer.logger", Logger)  # type: ignore[type-abstract]
 def checked_callbacks(config: Config) -> list[Callback]:
     """The user's callbacks. Whatever is wrong under ``trainer`` is refused here, before there is a folder."""
     settings = config.trainer
-    for own in filter(None, (config.method, *settings.callbacks, settings.logger)):
-        if ".py:" in own.name and settings.strategy.startswith("ddp_spawn"):
-            raise InputError(f"trainer.strategy={settings.strategy} cannot send {own.name} to its processes; use ddp")
     callbacks = [_CALLBACKS.build(named) for named in settings.callbacks]
     if named := settings.logger:  # it is not built yet, as that may start a run on a server
         key = f"{_LOGGERS.key} {named.name}"
         if isinstance(maker := _LOGGERS.find(named.name), type) and not issubclass(maker, Logger):
             raise InputError(f"{key} is not a Logger")
+        check_sendable(settings, maker)
         checked_arguments(maker, named.arguments, key=key, offers={"save_dir": ""})
     _trainer(settings, callbacks=[*callbacks], logger=False)
     return callbacks
+
+
+def check_sendable(settings: TrainerSettings, *things: object) -> None:
+    """A spawned process cannot import what came from ``file.py:Name``, and the Trainer would wait for it for ever."""
+
+    class Inspector(pickle.Pickler):
+        def persistent_id(self, thing: Any) -> str | None:
+            if isinstance(thing, type | FunctionType) and str(thing.__module__).startswith(FILE_MODULES):
+                raise InputError(
+                    f"trainer.strategy={settings.strategy} cannot send {thing.__name__} to its processes; use ddp"
+                )
+            return "data" if isinstance(thing, torch.Tensor | np.ndarray) else None
+
+    if settings.strategy.startswith("ddp_spawn"):
+        with blamed_on(f"trainer.strategy={settings.strategy} cannot send the run to its processes"):
+            Inspector(BytesIO()).dump(things)
 
 
 def run_loggers(out: Path, mirror: Logger | None = None) -> list[Logger]:

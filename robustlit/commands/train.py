@@ -16,7 +16,7 @@ from robustlit.commands.finish import (
     refuse_idle_claims,
     refuse_untested,
 )
-from robustlit.commands.fitting import checked_callbacks, epochs_of, fit, run_loggers
+from robustlit.commands.fitting import check_sendable, checked_callbacks, epochs_of, fit, run_loggers
 from robustlit.commands.folder import run_folder
 from robustlit.commands.identity import Run
 from robustlit.commands.layout import BASELINE, CHECKPOINTS, HISTORY
@@ -54,6 +54,7 @@ def train(config: Config, *, name: str, reuse: bool = False) -> Report:
     final, curves = _evaluators(config, module.method, data.sets.train)
     refuse_idle_claims(final)
     final.check(module.network)
+    check_sendable(config.trainer, module, data, callbacks, curves if config.checkpoints.count else None)
     # The processes meet before they have one, unless the Trainer is to start them for the fit alone.
     alone = {"devices": 1} if config.trainer.strategy.startswith(("ddp_spawn", "ddp_fork", "ddp_notebook")) else {}
     fabric = fabric_for(config.trainer.model_copy(update={"strategy": "auto", **alone}))

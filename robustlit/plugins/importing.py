@@ -14,6 +14,9 @@ from typing import Any
 from robustlit.errors import InputError, nearest
 from robustlit.plugins.user_code import UserCode
 
+FILE_MODULES = "_robustlit_"
+"""How the names of the modules start that are imported from a path."""
+
 _imported: dict[str, UserCode] = {}
 
 
@@ -86,7 +89,7 @@ def _path(location: str) -> Path:
 
 def _import_file(path: Path) -> ModuleType:
     # Named after the whole path, so that neither another model.py nor an installed package is mistaken for it.
-    name = f"_robustlit_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
+    name = f"{FILE_MODULES}{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
     if name not in sys.modules:
         spec = spec_from_file_location(name, path)
         assert spec is not None and spec.loader is not None

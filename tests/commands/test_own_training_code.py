@@ -26,10 +26,24 @@ from pathlib import Path
 
 from lightning import Callback
 from lightning.pytorch.loggers import Logger
+from torch import nn
 from torch.nn.functional import cross_entropy
 
+from robustlit import Threat
+from robustlit.metrics import Share
 from robustlit.modules import RobustModule
 from robustlit.settings.methods import Method
+
+class Net(nn.Sequential):
+    def __init__(self, num_classes):
+        super().__init__(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4, num_classes))
+
+class Shift(Threat):
+    pass
+
+class Right(Share):
+    def update(self, correct):
+        self.count(correct)
 
 class Weighted(Method):
     weight: float = 1
@@ -107,6 +121,11 @@ def test_a_users_method_trains_with_its_settings_and_is_evaluated_without_its_co
         ("trainer.logger.name=own.py:Lines trainer.logger.stm=x", "did you mean 'stem'"),
         ("trainer.logger=own.py:Hoarder", "not a Logger"),
         ("method=own.py:Mine trainer.strategy=ddp_spawn", "use ddp"),
+        ("model.name=own.py:Net trainer.strategy=ddp_spawn", "send Net to"),
+        ("threat.name=own.py:Shift threat.eps=0.1 method=standard trainer.strategy=ddp_spawn", "send Shift to"),
+        ("metrics=own.py:Right checkpoints.count=1 trainer.strategy=ddp_spawn", "send Right to"),
+        ("trainer.callbacks=own.py:Hoarder trainer.strategy=ddp_spawn", "send Hoarder to"),
+        ("trainer.logger=own.py:Lines trainer.strategy=ddp_spawn", "send Lines to"),
         ("optimizer.momentum=9", "optimizer.momentum"),
     ],
 )
