@@ -70,7 +70,7 @@ def build_report(
             f"The model was trained for smoothing, but with certify.method={settings.certify.method} "
             "these figures are of the plain network."
         )
-    own = _stated_verdicts(findings, loaded, settings.sigma) if stated else []
+    own = _stated_verdicts(findings, loaded, settings) if stated else []
     return Report(
         **dict(findings) | {"warnings": warnings},
         model=ModelDetails(
@@ -88,8 +88,8 @@ def build_report(
     )
 
 
-def _stated_verdicts(findings: Findings, loaded: LoadedModel, sigma: float | None) -> list[Verdict]:
-    """Another noise level makes another classifier, about which the checkpoint claims nothing."""
+def _stated_verdicts(findings: Findings, loaded: LoadedModel, settings: EvaluationSettings) -> list[Verdict]:
+    """The checkpoint claims nothing about another noise level, or about another metric under the same key."""
     config = loaded.card.config
     stated = {key: config[key] for key in ("claims", "certify", "threat", "metrics") if key in config}
     if not stated.get("claims"):
@@ -98,8 +98,11 @@ def _stated_verdicts(findings: Findings, loaded: LoadedModel, sigma: float | Non
     # A claim names its images by their place, and holds wherever they are kept.
     source = findings.sets["clean"].origin.get("copy_of")
     claims = [claim.model_copy(update={"data": None}) if claim.data == source else claim for claim in original.claims]
-    verdicts = judge_claims(findings, claims)
-    if original.sigma == sigma:
+    meant = [metric.definition for metric in original.metrics]
+    others = {key for key, own in zip(findings.measures, settings.metrics, strict=False) if own.definition not in meant}
+    figures = {key: figure for key, figure in findings.metrics.items() if key.rpartition("/")[2] not in others}
+    verdicts = judge_claims(findings.model_copy(update={"metrics": figures}), claims)
+    if original.sigma == settings.sigma:
         return verdicts
     subject = f"the classifier smoothed with sigma {original.sigma:g}" if original.sigma else "the plain network"
     return [Verdict(claim=verdict.claim, status="untested", reason=f"it is about {subject}") for verdict in verdicts]

@@ -35,3 +35,8 @@ class MetricSettings(Named):
     @property
     def instance(self) -> Any:
         return self._instance
+
+    @property
+    def definition(self) -> object:
+        """All that a config says of what is measured, wherever the code is kept."""
+        return self.name.rpartition(":")[2], self.arguments, self.key, self.higher_is_better

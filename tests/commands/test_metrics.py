@@ -31,6 +31,10 @@ def test_it_is_followed_and_claimed_and_never_imported_from_a_checkpoint(bars, r
     assert [verdict.status for verdict in report.claims] == ["proved"]
     assert report.history and all("clean/recall" in snapshot.metrics for snapshot in report.history)
 
+    for of, status in ((2, "proved"), (1, "untested")):
+        assert run("evaluate", "run/checkpoints/best.ckpt", metric.replace("2", str(of)), f"out=of{of}").status == 0
+        assert [verdict.status for verdict in read_report(f"of{of}").claims] == [status]
+
     Path("imported").unlink()
     Path("mine.py").write_text(CODE + "\nedited = True\n")
     done = run("evaluate", "run/checkpoints/best.ckpt", "out=plain")
