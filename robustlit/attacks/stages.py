@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -61,12 +62,13 @@ class Attack(Stage):
 
 def suite(settings: AttackSettings, custom: Sequence[CustomAttack] = ()) -> Attack:
     """``settings.suite``, and then the user's own attacks."""
-
-    def plan(ledger: Ledger) -> None:
-        SUITES[settings.suite](ledger, settings)
-        run_custom(ledger, custom, settings)
-
+    plan = partial(_run_suite, settings, custom)  # no closure, since ddp_spawn pickles it
     return Attack(settings.suite, plan, settings.draws, settings.suite, custom)
+
+
+def _run_suite(settings: AttackSettings, custom: Sequence[CustomAttack], ledger: Ledger) -> None:
+    SUITES[settings.suite](ledger, settings)
+    run_custom(ledger, custom, settings)
 
 
 def customs(settings: AttackSettings, custom: Sequence[CustomAttack]) -> Attack:

@@ -11,6 +11,7 @@ import torch
 import robustlit
 from robustlit.config import Request
 from robustlit.data.datamodule import ImageDataModule
+from robustlit.errors import InputError
 from robustlit.modules import CrownIbpModule, RobustModule
 from robustlit.modules.restoring import SETUP_KEY
 from robustlit.plugins import import_function
@@ -207,3 +208,11 @@ def test_a_checkpoint_of_the_release_comes_back_with_its_settings(tmp_path):
     network = robustlit.load_model(path, ModelSettings(factory=f"{tmp_path}/net.py:make")).network
     module = RobustModule.load_from_checkpoint(path, network=network)
     assert (module.method.name, module.optimizer_settings.lr) == ("standard", 0.1)
+
+
+def test_ddp_spawn_can_be_sent_the_evaluation_of_checkpoints(bars, run, monkeypatch):
+    def reached(*_, **__):
+        raise InputError("all was sendable")
+
+    monkeypatch.setattr("robustlit.commands.train.fabric_for", reached)
+    assert "all was sendable" in run("train", bars.recipe, "checkpoints.count=1", "trainer.strategy=ddp_spawn").error
