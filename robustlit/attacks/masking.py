@@ -93,10 +93,12 @@ def check_masking(
 
 
 def _ball_like(region: Region) -> Threat:
-    """Where searches are compared. Other parameters than pixels can have many pits, though the network hides nothing."""
+    """Where searches are compared. Other parameters can have many pits, though the network hides nothing."""
     if region.in_pixels:
         return region.threat
-    reach = max(float((region.render(end).detach() - region.images).abs().max()) for end in (region.lower, region.upper))
+    reach = max(
+        float((region.render(end).detach() - region.images).abs().max()) for end in (region.lower, region.upper)
+    )
     return Linf(eps=0, clip=region.threat.clip).at(reach)
 
 

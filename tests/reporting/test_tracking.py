@@ -95,7 +95,9 @@ def test_images_and_checkpoints_go_up_on_request(full, small, tmp_path):
 
 
 def test_a_users_metric_goes_up_like_any_other(small, tmp_path):
-    report = small({"accuracy": 0.95, "cost": Estimate(12.5, 1000)}, measures={"cost": Measure(title="Cost", format=".2f")})
+    report = small(
+        {"accuracy": 0.95, "cost": Estimate(12.5, 1000)}, measures={"cost": Measure(title="Cost", format=".2f")}
+    )
     with Tracker(offline(id="own"), tmp_path, {}) as tracker:
         tracker.log_report(report)
     recorded = Recorded(tmp_path, "own")

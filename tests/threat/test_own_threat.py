@@ -158,7 +158,11 @@ def test_the_training_attack_moves_parameters_or_refuses():
         ("render", lambda self, x, p: x.no_such_method(), "threat Broken failed: AttributeError"),
         ("render", lambda self, x, p: x + p[..., None, None] * (len(x) > 1), "render must treat each image"),
         ("render", lambda self, x, p: x + p[..., None, None] * torch.rand_like(x), "nothing at random"),
-        ("render", lambda self, x, p: x + (p * (1 + 9 * ((p - 0.03).abs() < 0.005)))[..., None, None], "outside the box"),
+        (
+            "render",
+            lambda self, x, p: x + (p * (1 + 9 * ((p - 0.03).abs() < 0.005)))[..., None, None],
+            "outside the box",
+        ),
         ("limits", lambda self, x: (0 * x[:, 0, 0, :1], self.eps * x[:, 0, 0, :1] / len(x)), "limits must treat each"),
         ("render", Threat.render, "must define render"),
         ("limits", lambda self, x: (x[:, 0, 0, 0], x[:, 0, 0, 0]), "limits must give two tensors"),
@@ -253,7 +257,12 @@ def test_what_cannot_take_the_threat_is_refused(options, message):
 
 @pytest.mark.parametrize(
     ("base", "setting", "message"),
-    [(Linf, "gain", "must extend"), (Ball, "gain", "must extend"), (Threat, "size", "'size'"), (Threat, "name", "'name'")],
+    [
+        (Linf, "gain", "must extend"),
+        (Ball, "gain", "must extend"),
+        (Threat, "size", "'size'"),
+        (Threat, "name", "'name'"),
+    ],
 )
 @pytest.mark.filterwarnings("ignore:Field name")
 def test_a_class_that_would_be_misread_is_refused(base, setting, message):
