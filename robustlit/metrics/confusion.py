@@ -7,7 +7,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from robustlit.measures import CELLS, Estimate
-from robustlit.metrics.base import check_per_image
+from robustlit.metrics.base import check_per_image, figure_on
 from robustlit.metrics.intervals import proportion
 
 
@@ -36,7 +36,8 @@ class CertifiedConfusion(Metric):
         self.counts += torch.stack([*confusion_cells(correct, certified).values()]).sum(dim=1).to(self.device)
 
     def compute(self) -> dict[str, Tensor]:
-        return dict(zip(CELLS, self.counts.double() / self.counts.sum(), strict=True))
+        counts = self.counts.cpu().double()
+        return dict(zip(CELLS, figure_on(self.device, counts / counts.sum()), strict=True))
 
     def estimates(self) -> dict[str, Estimate]:
         """The same cells with their intervals. Like ``compute``, every process must call it."""

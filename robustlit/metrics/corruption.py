@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from robustlit.errors import InputError, nearest
-from robustlit.metrics.base import check_per_image
+from robustlit.metrics.base import check_per_image, figure_on
 from robustlit.metrics.tables import CATEGORIES, Baseline
 
 # Far below one image in any real set, and far above the rounding left over when two equal errors are subtracted.
@@ -100,7 +100,7 @@ class MeanCorruptionError(Metric):
         for name, row in errors.items():
             figures |= {f"{name}/{kind}": score for kind, score in scores[name].items()}
             figures |= {f"{name}/{severity}/error": error for severity, error in row.items()}
-        return {key: torch.tensor(value, dtype=torch.float64, device=self.device) for key, value in figures.items()}
+        return {key: figure_on(self.device, value) for key, value in figures.items()}
 
     def _errors(self) -> dict[str, dict[int, float]]:
         rows = {

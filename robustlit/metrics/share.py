@@ -8,6 +8,7 @@ from torchmetrics import Metric
 
 from robustlit.errors import InputError
 from robustlit.measures import Estimate
+from robustlit.metrics.base import figure_on
 from robustlit.metrics.intervals import proportion
 
 
@@ -29,7 +30,8 @@ class Share(Metric):
         self.counts += torch.tensor([int(flags.sum()), len(flags)], device=self.device)
 
     def compute(self) -> Tensor:
-        return self.counts[0].double() / self.counts[1]
+        flagged, seen = self.counts.cpu().double()
+        return figure_on(self.device, flagged / seen)
 
     def estimate(self) -> Estimate:
         """The share with its Clopper-Pearson interval. Like ``compute``, every process must call it."""

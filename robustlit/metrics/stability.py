@@ -24,7 +24,7 @@ def flip_shares(name: str, predictions: Tensor, *, difficulty: int = 1) -> Tenso
     if predictions.ndim != 2:
         raise InputError(f"expected predictions of shape (sequences, frames), not {tuple(predictions.shape)}")
     earlier, later = _frame_pairs(name, predictions, difficulty)
-    return (earlier != later).double().mean(dim=1)
+    return (earlier != later).cpu().double().mean(dim=1)
 
 
 def top_five_distances(name: str, logits: Tensor, *, difficulty: int = 1) -> Tensor:
@@ -35,7 +35,7 @@ def top_five_distances(name: str, logits: Tensor, *, difficulty: int = 1) -> Ten
     earlier, later = _frame_pairs(name, best, difficulty)
     found = earlier[..., :, None] == later[..., None, :]
     new_ranks = torch.where(found.any(dim=3), found.byte().argmax(dim=3), 5)
-    return (new_ranks - torch.arange(best.shape[2], device=best.device)).abs().sum(dim=2).double().mean(dim=1)
+    return (new_ranks - torch.arange(best.shape[2], device=best.device)).abs().sum(dim=2).cpu().double().mean(dim=1)
 
 
 def _frame_pairs(name: str, frames: Tensor, difficulty: int) -> tuple[Tensor, Tensor]:

@@ -83,3 +83,11 @@ def test_a_users_own_trainer_logs_and_resets_a_game():
         loader = DataLoader(TensorDataset(rate > NOISE, LABELS, rows), batch_size=4)
         expected = float(GroupRobustness(BANK)(rate > NOISE, LABELS, rows))
         assert trainer.validate(module, loader, verbose=False) == [{"bank": pytest.approx(expected)}]
+
+
+def test_a_device_that_may_lack_float64_is_given_none():
+    here, there = GroupRobustness(BANK), GroupRobustness(BANK).to("meta")
+    for metric in (here, there):
+        metric.update(NOISE < 0.15, LABELS, torch.arange(41))
+    assert there.estimate() == here.estimate()
+    assert (there.compute().device.type, there.compute().dtype) == ("meta", torch.float32)
