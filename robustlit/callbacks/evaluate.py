@@ -12,14 +12,15 @@ from lightning.pytorch.loggers import Logger
 from pydantic import TypeAdapter
 
 from robustlit.callbacks.checkpoints import read_checkpoint
-from robustlit.data import Preprocessing
 from robustlit.errors import InputError
 from robustlit.evaluation.evaluator import Evaluator
-from robustlit.evaluation.options import evaluator_for
+from robustlit.evaluation.given import prepared
 from robustlit.evaluation.processes import Processes
 from robustlit.evaluation.report import Snapshot
 from robustlit.files import is_foreign, write_text
 from robustlit.models import network_and_card
+from robustlit.models.normalising import leading_normalisation, normalising
+from robustlit.settings.model import Normalisation
 
 _HISTORY = TypeAdapter(list[Snapshot])
 
@@ -48,6 +49,7 @@ class EvaluateCheckpoints(Callback):
         self.evaluator = data if isinstance(data, Evaluator) else None
         self.loggers = loggers
         self.history: list[Snapshot] = []
+        self._normalisation: Normalisation | None = None
         self._seen: set[tuple[Path, int]] = set()
         self._pending = False
 
@@ -58,15 +60,9 @@ class EvaluateCheckpoints(Callback):
                 "leave enable_checkpointing on, and give any ModelCheckpoint something to save"
             )
         if self.evaluator is None:
-            network, card = network_and_card(pl_module)
-            self.evaluator = evaluator_for(
-                network,
-                self.data,
-                card=card,
-                preprocessing=Preprocessing(card.shape),
-                for_curves=self.sample,
-                **self.options,
-            )
+            loaded, self.evaluator = prepared(pl_module, self.data, for_curves=self.sample, **self.options)
+            if loaded.network is not network_and_card(pl_module)[0]:
+                self._normalisation = leading_normalisation(loaded.network)
         if self.record and self.record.is_file():
             self.history = _HISTORY.validate_json(self.record.read_bytes())
         # Without a record, older files in the folder may be another run's.
@@ -103,7 +99,11 @@ class EvaluateCheckpoints(Callback):
         live = {name: tensor.detach().clone() for name, tensor in module.state_dict().items()}
         module.load_state_dict(weights)
         try:
-            return self.evaluator(network_and_card(module)[0], processes=processes, brief=True).metrics
+            # Anew each time, since Lightning moves the module off its device before the last call.
+            network = normalising(
+                network_and_card(module)[0], self._normalisation, self.evaluator.suite.clean.images.shape
+            )
+            return self.evaluator(network, processes=processes, brief=True).metrics
         finally:
             module.load_state_dict(live)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -12,14 +11,10 @@ from torch import nn
 from robustlit.commands.finish import build_report, refuse_idle_claims, save
 from robustlit.commands.folder import run_folder
 from robustlit.commands.identity import Run
-from robustlit.config import Config
-from robustlit.data import Preprocessing
-from robustlit.errors import InputError
-from robustlit.evaluation.options import evaluator_for
+from robustlit.evaluation.given import prepared
 from robustlit.evaluation.processes import Processes
 from robustlit.evaluation.report import Report
-from robustlit.models import LoadedModel, network_and_card, weights_digest
-from robustlit.models.normalising import normalising
+from robustlit.models import LoadedModel
 from robustlit.modes import device_of
 from robustlit.plugins.importing import forget_edited_code
 from robustlit.settings.model import ModelSettings
@@ -58,15 +53,7 @@ def evaluate(
     - ``attacks``: your own attack functions, which join the worst case.
     """
     forget_edited_code()
-    stated = Config.parse({"model": model or {}}).model
-    loaded = _described(_as_loaded(network), stated)
-    if stated.classes and tuple(options.get("classes") or stated.classes) != stated.classes:
-        raise InputError("classes and model.classes differ; give one of them")
-    options |= {"card": loaded.card, "preprocessing": preprocessing_of(loaded), "normalisation": stated.normalisation}
-    evaluator = evaluator_for(loaded.network, data, **options)
-    whole = normalising(loaded.network, stated.normalisation, evaluator.suite.clean.images.shape)
-    if whole is not loaded.network:
-        loaded = replace(loaded, network=whole, sha256=weights_digest(whole))
+    loaded, evaluator = prepared(network, data, model=model, **options)
     refuse_idle_claims(evaluator)
     settings = evaluator.plan.settings
     processes = Processes(device_of(loaded.network) if device is None else torch.device(device))
@@ -77,34 +64,3 @@ def evaluate(
         if folder:
             save(report, folder)
     return report
-
-
-def preprocessing_of(loaded: LoadedModel) -> Preprocessing:
-    return Preprocessing(loaded.card.shape, loaded.resize, loaded.interpolation or "bilinear", loaded.frame)
-
-
-def _described(loaded: LoadedModel, stated: ModelSettings) -> LoadedModel:
-    if keys := [key for key in ("name", "factory", "key", "trust") if getattr(stated, key)]:
-        raise InputError(f"model.{keys[0]} is for reading a file, and this network is built; give it to load_model")
-    card = loaded.card
-    if card.shape and stated.shape not in (None, card.shape):
-        raise InputError(f"the model takes images of shape {card.shape}; leave out model.shape")
-    if loaded.frame and stated.resize:
-        raise InputError("this model has a crop of its own, so give model.resize to load_model")
-    return replace(
-        loaded,
-        card=card.model_copy(update={"shape": stated.shape or card.shape, "classes": stated.classes or card.classes}),
-        resize=stated.resize or loaded.resize,
-        interpolation=stated.interpolation or loaded.interpolation,
-    )
-
-
-def _as_loaded(network: nn.Module | LoadedModel) -> LoadedModel:
-    if isinstance(network, LoadedModel):
-        return network
-    if not isinstance(network, nn.Module):
-        raise InputError(
-            f"expected a torch.nn.Module, not a {type(network).__name__}; robustlit.load_model reads files"
-        )
-    plain, card = network_and_card(network)
-    return LoadedModel(plain, card, weights_digest(plain), source=type(network).__name__)

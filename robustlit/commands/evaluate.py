@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from robustlit.callbacks.checkpoints import BEST
-from robustlit.commands.api import preprocessing_of
 from robustlit.commands.devices import fabric_for, launched, quieten_lightning
 from robustlit.commands.finish import (
     build_report,
@@ -20,6 +19,7 @@ from robustlit.config import Config, Request
 from robustlit.data import load_test_set
 from robustlit.errors import InputError
 from robustlit.evaluation.evaluator import Evaluator
+from robustlit.evaluation.given import preprocessing_of
 from robustlit.evaluation.options import (
     fit_to_network,
     inherited_data,

@@ -10,7 +10,7 @@ from torch import nn
 from robustlit.errors import InputError
 from robustlit.models.building import behind, normalisation
 from robustlit.models.layers import Normalize
-from robustlit.models.normalising import leading_normalisation
+from robustlit.models.normalising import NORMALISES_ALREADY, leading_normalisation
 from robustlit.scenario import Scenario
 from robustlit.schema import Radius, Schema
 from robustlit.settings.model import ModelSettings, Shape
@@ -20,7 +20,6 @@ FORMAT = 1
 CARD_KEY = "robustlit"
 MAX_CARD_VALUES = 500_000
 MAX_CARD_DEPTH = 20
-NORMALISES_ALREADY = "the network normalises already; take that step out of it, or leave out model's mean and std"
 
 
 class Card(Schema):

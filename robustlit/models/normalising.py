@@ -13,6 +13,8 @@ from robustlit.settings.model import Normalisation
 from robustlit.torch_private import Operators
 from robustlit.watching import eagerly
 
+NORMALISES_ALREADY = "the network normalises already; take that step out of it, or leave out model's mean and std"
+
 
 def leading_normalisation(network: nn.Module) -> Normalisation | None:
     """That of a ``Normalize``, ours or torchvision's, with which a sequential network starts."""
@@ -49,3 +51,10 @@ def normalising(network: nn.Module, stated: Normalisation | None, shape: Sequenc
     whole = behind(layer, network)
     whole.training = layer.training = network.training
     return whole
+
+
+def refuse_normalising_twice(whole: nn.Module, shape: Sequence[int]) -> None:
+    """For a network that ``behind`` made: only a trial shows what its body does in its own ``forward``."""
+    body, stated = whole.get_submodule("body"), leading_normalisation(whole)
+    if stated and normalising(body, stated, shape) is body:
+        raise InputError(NORMALISES_ALREADY)

@@ -16,8 +16,8 @@ from torchmetrics import MeanMetric, Metric
 from robustlit.data.datamodule import Filling
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError, RobustlitError
-from robustlit.models.card import CARD_KEY, NORMALISES_ALREADY, Card, with_normalisation
-from robustlit.models.normalising import leading_normalisation, normalising
+from robustlit.models.card import CARD_KEY, Card, with_normalisation
+from robustlit.models.normalising import refuse_normalising_twice
 from robustlit.modes import seeded_globally
 from robustlit.modules.batches import BatchReader, unpadded_length
 from robustlit.modules.restoring import SETUP_KEY, Setup, Source, built_in_network, read_setup
@@ -88,7 +88,7 @@ class RobustModule(LightningModule, Generic[M]):
         if self.method.needs_scenario and game is None:
             raise InputError(f"method {self.method.name} needs a scenario to defend: set scenario, or pass game=")
         self.network, self.card = with_normalisation(network, card or Card(), model)
-        self._wrapped = self.network is not network
+        self.added_normalisation, self._tried = self.network is not network, False
         self.normalised = normalised
         self.threat = threat
         self.game = game
@@ -192,8 +192,7 @@ class RobustModule(LightningModule, Generic[M]):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         batch = self._training_reader.labelled(batch)
         self._shape = tuple(batch[0].shape[1:])  # type: ignore[assignment]
-        if self._wrapped and self.global_step == 0:
-            self._refuse_normalising_twice(batch[0].shape[1:])
+        self._try_network(batch[0])
         self.done = self._share_done()
         with self.seeded("train", self.current_epoch, batch_idx, self.global_rank):
             loss = self.batch_loss(batch)
@@ -226,11 +225,10 @@ class RobustModule(LightningModule, Generic[M]):
         """Seed the global generators for a block, dropout included, and put them back after it."""
         return seeded_globally(derive_seed(self.seed, *purpose), self.device)
 
-    def _refuse_normalising_twice(self, shape: Sequence[int]) -> None:
-        """Only a trial shows what a network does in its own ``forward``."""
-        body, stated = self.network.get_submodule("body"), leading_normalisation(self.network)
-        if stated and normalising(body, stated, shape) is body:
-            raise InputError(NORMALISES_ALREADY)
+    def _try_network(self, images: Tensor) -> None:
+        if self.added_normalisation and not self._tried:
+            refuse_normalising_twice(self.network, images.shape[1:])
+            self._tried = True
 
     def _share_done(self) -> float:
         return min(self.global_step / max(self._steps, 1), 1.0)
@@ -260,7 +258,7 @@ class RobustModule(LightningModule, Generic[M]):
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         reader = self._reader(batch_idx, dataloader_idx)
-        images = reader.images(batch)
+        self._try_network(images := reader.images(batch))
         return self.predict(images, batch.indices if isinstance(batch, Batch) else reader.places(images))
 
     def on_validation_epoch_end(self) -> None:
@@ -280,6 +278,7 @@ class RobustModule(LightningModule, Generic[M]):
     def _count(self, batch: Any, batch_idx: int, loader_idx: int, loaders: Any) -> None:
         reader = self._reader(batch_idx, loader_idx)
         images, labels = reader.labelled(batch)[:2]
+        self._try_network(images)
         # Lightning tests in inference mode, whose tensors can carry no gradient for an attack.
         with torch.inference_mode(False), torch.no_grad(), self.seeded("validate"):
             places = reader.places(images)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from lightning import Trainer
+from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
@@ -12,6 +12,7 @@ import robustlit
 from robustlit.callbacks import EvaluateCheckpoints
 from robustlit.data import as_image_set
 from robustlit.errors import InputError
+from robustlit.models import Normalize
 from robustlit.modules import StandardModule
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
@@ -64,3 +65,28 @@ def test_a_trainer_that_saves_nothing_is_not_watched_in_silence(tmp_path):
         fit_with(ModelCheckpoint(save_top_k=0))
     with pytest.warns(UserWarning, match="evaluated nothing"):
         fit_with(ModelCheckpoint(every_n_epochs=5))
+
+
+def test_a_stated_normalisation_is_applied_to_a_module_that_knows_nothing_of_it(tmp_path):
+    class Plain(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = make()
+
+        def forward(self, images):
+            return self.layers(images)
+
+        def training_step(self, batch, _):
+            return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    torch.manual_seed(0)
+    images, labels, _ = as_image_set("digits").batch(slice(0, None, 25))
+    loader, module = DataLoader(TensorDataset((images - 0.1) / 0.3, labels), 10), Plain()
+    options = {"threat": {"eps": 0.01}, "certify": "ibp"}
+    callback = EvaluateCheckpoints(loader, model={"mean": 0.1, "std": 0.3}, **options)
+    Trainer(max_epochs=2, callbacks=[callback], logger=False, default_root_dir=tmp_path).fit(module, loader)
+    by_hand = nn.Sequential(Normalize(torch.tensor([0.1]), torch.tensor([0.3])), module.layers)
+    assert callback.history[-1].metrics == robustlit.evaluate(by_hand, (images, labels), **options).metrics

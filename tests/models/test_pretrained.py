@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 from torchvision import models, transforms
 
-from robustlit.commands.api import preprocessing_of
 from robustlit.data import as_image_set, match_to_model
+from robustlit.evaluation.given import preprocessing_of
 from robustlit.models import load_model
 from robustlit.settings.model import ModelSettings
 

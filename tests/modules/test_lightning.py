@@ -256,6 +256,9 @@ class TestNormalisedLoaders:
         (hidden := toy.network()).register_forward_pre_hook(lambda _, inputs: (inputs[0] - 0.4) / 0.25)
         with pytest.raises(InputError, match="normalises already"):
             toy.trainer(max_epochs=1).fit(StandardModule(hidden, model=STATED), toy.data())
+        for stage in (toy.trainer().validate, toy.trainer().predict, robustlit.evaluate):
+            with pytest.raises(InputError, match="normalises already"):
+                stage(StandardModule(hidden, model=STATED), loader(torch.rand(8, 1, 4, 4).round(), torch.arange(8) % 4))
         with pytest.raises(InputError, match=r"model\.resize does not apply"):
             StandardModule(toy.network(), model={"resize": 4})
 
