@@ -30,6 +30,7 @@ from robustlit.evaluation.options import with_noise_of
 from robustlit.evaluation.report import Report
 from robustlit.files import Manifest
 from robustlit.models import Card, LoadedModel, build_network
+from robustlit.models.normalising import refuse_normalising_twice
 from robustlit.modules import RobustModule, build_module
 from robustlit.modules.registry import checked_method
 from robustlit.reporting.tracking import Tracker
@@ -139,7 +140,10 @@ def _network(config: Config, train: ImageSet) -> torch.nn.Module:
     pixels = max(min(_STATISTICS_SAMPLE, 2**25 // torch.Size(train.shape).numel()), 2)
     std, mean = torch.std_mean(train.sample(pixels, seed=config.seed).batch(slice(None)).images, dim=(0, 2, 3))
     torch.manual_seed(derive_seed(config.seed, "weights"))
-    return build_network(config.model, shape=train.shape, classes=len(train.classes), mean=mean, std=std)
+    network = build_network(config.model, shape=train.shape, classes=len(train.classes), mean=mean, std=std)
+    if config.model.normalisation:
+        refuse_normalising_twice(network, train.shape)
+    return network
 
 
 def _evaluators(config: Config, method: Method, train: ImageSet) -> tuple[Evaluator, Evaluator]:

@@ -15,6 +15,7 @@ from robustlit.models.card import Card, card_of
 from robustlit.models.checks import check_network, check_weights
 from robustlit.models.layers import Normalize
 from robustlit.models.loaded import LoadedModel
+from robustlit.models.normalising import refuse_normalising_twice
 from robustlit.models.pretrained import LIBRARIES
 from robustlit.models.reading import NeedsTrust, read_model_file
 from robustlit.models.state_dicts import SavedValue, Weights, find_weights, flatten
@@ -48,6 +49,8 @@ def load_model(
     with about(source):
         if shape := card.shape or shape:
             check_network(loaded.network, shape, len(card.classes) if card.classes else None)
+            if settings.normalisation and not card.method:  # one of ours is what it was trained as
+                refuse_normalising_twice(loaded.network, shape)
         else:
             check_weights(loaded.network)
     return replace(

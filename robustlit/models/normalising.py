@@ -54,7 +54,7 @@ def normalising(network: nn.Module, stated: Normalisation | None, shape: Sequenc
 
 
 def refuse_normalising_twice(whole: nn.Module, shape: Sequence[int]) -> None:
-    """For a network that ``behind`` made: only a trial shows what its body does in its own ``forward``."""
-    body, stated = whole.get_submodule("body"), leading_normalisation(whole)
-    if stated and normalising(body, stated, shape) is body:
+    """Only a trial shows what a user's network, as the ``body`` behind a normalisation, does in its own ``forward``."""
+    body, stated = getattr(whole, "body", None), leading_normalisation(whole)
+    if body is not None and stated and normalising(body, stated, shape) is body:
         raise InputError(NORMALISES_ALREADY)

@@ -156,3 +156,18 @@ def test_a_set_that_normalises_is_brought_back_by_the_models_keys(own):
     assert torch.equal(plain.batch(slice(None)).images, centred.batch(slice(None)).images)
     with pytest.raises(InputError, match=r"data\.normalised"):
         load_test_set(data(own, "three", "model.mean=0.5", "model.std=0.5"))
+
+
+def test_a_network_that_normalises_by_itself_is_not_given_the_same_again(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("inside.py").write_text(
+        "from torch import nn\n"
+        "class Net(nn.Linear):\n"
+        "    def __init__(self): super().__init__(784, 10)\n"
+        "    def forward(self, x): return super().forward(((x - 0.1) / 0.3).flatten(1))\n"
+    )
+    torch.save(torch.nn.Linear(784, 10).state_dict(), "w.pth")
+    keys = ["model.name=inside.py:Net", "model.mean=0.1", "model.std=0.3", "data.name=digits"]
+    for command in (["evaluate", "w.pth"], ["train", "digits_standard"]):
+        assert main([*command, *keys]) == 2
+        assert "normalises already" in capsys.readouterr().err
