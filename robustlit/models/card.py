@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from pydantic import Field
 from torch import nn
 
@@ -62,10 +61,7 @@ def with_normalisation(
     first = getattr(network, "normalize", None)
     if not (leading_normalisation(network) or (isinstance(first, Normalize) and type(network) is nn.Sequential)):
         network = behind(wanted, network)
-    elif not isinstance(first, Normalize) or not all(
-        len(ours) in (1, len(theirs)) and torch.allclose(ours, theirs.cpu().float(), atol=1e-6)
-        for ours, theirs in zip(wanted.buffers(), first.buffers(), strict=True)
-    ):
+    elif not (isinstance(first, Normalize) and wanted.agrees_with(first.mean, first.std)):
         raise InputError(NORMALISES_ALREADY)
     return network, card.model_copy(update={"model": known.model_copy(update=stated)})
 

@@ -21,6 +21,13 @@ class Normalize(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return (images - self.mean) / self.std
 
+    def agrees_with(self, mean: Tensor, std: Tensor) -> bool:
+        """Whether these are its values. Where it has one, that stands for every channel."""
+        return all(
+            len(ours) in (1, len(theirs)) and torch.allclose(ours.flatten().to(theirs), theirs.flatten(), atol=1e-6)
+            for ours, theirs in ((self.mean, mean), (self.std, std))
+        )
+
 
 class ResidualBlock(nn.Module):
     """The basic block of He et al. (2016), with a 1x1 projection where the size changes (their option B)."""

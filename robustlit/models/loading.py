@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from robustlit.errors import InputError, about, nearest
 from robustlit.models.building import as_stated, behind, build_body, normalisation
@@ -195,7 +195,7 @@ def _trained_normalisation(weights: Weights, settings: ModelSettings, channels: 
         raise InputError(f"the weights do not fit the network: it has no place for {_listed([*weights.normalisation])}")
     if settings.normalisation:
         given = normalisation(settings.mean, settings.std, channels=channels)
-        if saved is None or not (_agree(given.mean, saved[0]) and _agree(given.std, saved[1])):
+        if saved is None or not given.agrees_with(*saved):
             raise InputError("it was trained with another normalisation; leave out model.mean and model.std")
     return None if saved is None else Normalize(*saved)
 
@@ -229,10 +229,6 @@ def _whole_module(content: Any, key: str | None) -> nn.Module:
         raise InputError(f"it holds several networks; choose with {' or '.join(f'model.key={k}' for k in modules)}")
     module = modules[key if key is not None else next(iter(modules))]
     return (module.module if isinstance(module, nn.DataParallel) else module).float()
-
-
-def _agree(given: Tensor, saved: Tensor) -> bool:
-    return (given.numel() == 1 or given.numel() == len(saved)) and torch.allclose(given.flatten(), saved, atol=1e-6)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -16,6 +16,7 @@ from torchmetrics import MeanMetric, Metric
 from robustlit.data.datamodule import Filling
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError, RobustlitError
+from robustlit.models.building import normalisation
 from robustlit.models.card import CARD_KEY, Card, with_normalisation
 from robustlit.models.normalising import refuse_normalising_twice
 from robustlit.modes import seeded_globally
@@ -321,6 +322,15 @@ class RobustModule(LightningModule, Generic[M]):
         ).model_dump()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # The weights replace the first layer's values, while loaders would still be read by the stated ones.
+        saved = [checkpoint["state_dict"].get(f"network.normalize.{key}") for key in ("mean", "std")]
+        stated = self.card.model and self.card.model.normalisation
+        if (
+            stated
+            and None not in saved
+            and not normalisation(stated.mean, stated.std, channels=None).agrees_with(*saved)
+        ):
+            raise InputError("the checkpoint was trained with another normalisation than model's mean and std")
         self.untrained, self.engine_name = False, checkpoint.get(SETUP_KEY, {}).get("engine")
 
     @classmethod
@@ -352,4 +362,13 @@ class RobustModule(LightningModule, Generic[M]):
         module = load(checkpoint_path, map_location, weights_only=weights_only is not False, **options)
         if "method" not in given and (sigma := module.full_card.sigma) != card.sigma:
             raise InputError(f"{checkpoint_path} was trained at sigma {card.sigma}, not {sigma}; pass method=")
+        if (
+            given.keys() <= {"network", "strict"}
+            and card.threat
+            and getattr(module.threat, "eps", None) != card.threat.eps
+        ):
+            raise InputError(
+                f"{checkpoint_path} was trained for {card.threat}, but {kind.__name__} sets its own threat; "
+                "pass its arguments again, or have it call save_hyperparameters()"
+            )
         return module

@@ -119,6 +119,16 @@ class TestLoading:
         assert torch.equal(loaded.game.pairs, toy.game.pairs)
         same_weights(loaded, module)
 
+    def test_a_class_that_sets_its_own_threat_does_not_come_back_at_its_default(self, toy, tmp_path):
+        class Own(IbpModule):
+            def __init__(self, eps=0.1):
+                super().__init__(toy.network(), threat=Threat(eps=eps))
+
+        path = saved(toy, Own(0.2), tmp_path)
+        assert Own.load_from_checkpoint(path, eps=0.2).threat.eps == 0.2
+        with pytest.raises(InputError, match="sets its own threat"):
+            Own.load_from_checkpoint(path)
+
     def test_sigma_does_not_follow_another_threat(self, toy, tmp_path):
         file = BytesIO(saved(toy, toy.module("gaussian_noise"), tmp_path).read_bytes())
         loaded = GaussianNoiseModule.load_from_checkpoint(file, network=toy.network(), threat=Threat(eps=0.3))
@@ -211,6 +221,13 @@ class TestNormalisedLoaders:
         for network in (toy.network(), module.network):
             loaded = IbpModule.load_from_checkpoint(tmp_path / "run.ckpt", network=network)
             torch.testing.assert_close(torch.cat(toy.trainer().predict(loaded, loader(normalised))), expected)
+
+    def test_a_checkpoint_is_not_read_under_another_normalisation(self, toy, tmp_path):
+        path, other = saved(toy, StandardModule(toy.network(), model=STATED), tmp_path), {"mean": 0.4, "std": 0.5}
+        with pytest.raises(InputError, match="another normalisation"):
+            RobustModule.load_from_checkpoint(path, network=toy.network(), model=other)
+        with pytest.raises(InputError, match="another normalisation"):
+            toy.trainer(max_epochs=2).fit(StandardModule(toy.network(), model=other), toy.data(), ckpt_path=path)
 
     def test_one_number_for_three_channels_loads_again(self, toy, data, tmp_path):
         network, colour = nn.Sequential(nn.Flatten(), nn.Linear(48, 4)), data[1].repeat(1, 3, 1, 1)
