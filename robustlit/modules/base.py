@@ -280,13 +280,22 @@ class RobustModule(LightningModule, Generic[M]):
         reader = self._reader(batch_idx, loader_idx)
         images, labels = reader.labelled(batch)[:2]
         self._try_network(images)
+        if labels.shape != images.shape[:1]:  # comparing them with the predictions would broadcast
+            raise InputError(f"validation needs (N,) labels, one class for each image, not {tuple(labels.shape)}")
         # Lightning tests in inference mode, whose tensors can carry no gradient for an attack.
         with torch.inference_mode(False), torch.no_grad(), self.seeded("validate"):
             places = reader.places(images)
             # Several loaders are pooled, and a game counts each index once.
             indices = (batch.indices if isinstance(batch, Batch) else places) + (loader_idx << 32)
             real = Batch(images, labels, indices).rows(places < unpadded_length(loaders, loader_idx))  # copies
-            outcomes = self.measure(real, self.network(real.images).argmax(dim=1)) if len(real.labels) else {}
+            if not len(real.labels):
+                return
+            outcomes = self.measure(real, self.network(real.images).argmax(dim=1))
+            if wrong := {"accuracy", *self.measures} - outcomes.keys() or outcomes.keys() - self.metrics.keys():
+                raise InputError(
+                    f"{type(self).__name__}.measure must add to super().measure(batch, predictions) just the names "
+                    f"in its measures, and {min(wrong)!r} is missing from one of them"
+                )
             for name, outcome in outcomes.items():
                 self.metrics[name].update(*outcome if isinstance(outcome, tuple) else (outcome,))  # type: ignore[operator]
 
@@ -296,6 +305,8 @@ class RobustModule(LightningModule, Generic[M]):
             figures = {name: value.float() for name, value in self.figures().items()}
             for metric in self.metrics.values():
                 metric.reset()  # type: ignore[operator]
+        if unknown := set(self.scored_by) - figures.keys():
+            raise InputError(f"{type(self).__name__}.scored_by names {min(unknown)!r}, which is not in its measures")
         figures["score"] = self.score(torch.stack([figures[name] for name in self.scored_by]))
         for name, value in figures.items():
             if not value.isnan():

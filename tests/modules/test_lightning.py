@@ -291,6 +291,23 @@ class TestValidationFigures:
             least = logits[:, :, None] - logits[:, None] - 0.02 * (weight[:, None] - weight).abs().sum(dim=-1)
         return network, images, logits, least + torch.eye(4)
 
+    def test_labels_that_would_broadcast_are_refused(self, toy):
+        images, labels = toy.tensors(8)
+        with pytest.raises(InputError, match=r"needs \(N,\) labels"):
+            toy.trainer().validate(StandardModule(toy.network()), loader(images, labels[:, None]))
+
+    @pytest.mark.parametrize(
+        ("members", "message"),
+        [
+            ({"measures": ("sure",), "measure": lambda _, batch, correct: {"sure": correct}}, "'accuracy' is missing"),
+            ({"measures": ("sure",)}, "'sure' is missing"),
+            ({"scored_by": ("sure",)}, "scored_by names 'sure'"),
+        ],
+    )
+    def test_a_users_measures_must_be_the_ones_that_it_names(self, toy, members, message):
+        with pytest.raises(InputError, match=message):
+            toy.trainer().validate(type("Own", (StandardModule,), members)(toy.network()), toy.data())
+
     def test_the_four_cells_are_about_the_networks_own_prediction(self, toy, linear):
         (network, images, logits, least), labels = linear, torch.arange(60) % 4
         module = CrownIbpModule(network, threat=Threat(eps=0.02), bounds=toy.module("ibp").bounds)
