@@ -71,6 +71,9 @@ class CertifiedModule(RobustModule[R]):
             rank_zero_only(log.info)(f"{self.method.name} computes bounds with the {engine.name} engine")
         return self._engine
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_engine": None}  # it is tied to this network, and a copy builds its own
+
     def setup(self, stage: str) -> None:
         self._engine = None  # the device may have changed since the last run
         # Lightning loads a checkpoint after this hook, so a resumed run keeps its weights.

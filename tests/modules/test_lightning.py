@@ -1,5 +1,6 @@
 """What a Lightning user expects of a module: their optimiser, their loaders, predict, and load_from_checkpoint."""
 
+import copy
 import math
 import sys
 from io import BytesIO
@@ -334,3 +335,11 @@ def test_only_crown_ibp_trains_through_auto_lirpa_by_default(toy, name):
         pytest.skip("auto_LiRPA is not installed")
     engine = toy.module(name, engine="auto").engine(torch.rand(2, 1, 4, 4))
     assert engine.name == ("auto_lirpa" if name == CrownIbp().name else "native")
+
+
+def test_a_trained_module_can_be_copied_and_the_copy_trains_its_own_weights(toy):
+    toy.trainer(max_epochs=1).fit(module := toy.module("ibp"), toy.data())
+    twin = copy.deepcopy(module)
+    for one in (twin, module):
+        toy.trainer(max_epochs=1).fit(one, toy.data())
+    same_weights(twin, module)
