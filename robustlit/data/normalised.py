@@ -50,7 +50,7 @@ class Denormaliser:
                 raise InputError(f"{_range_of(images)}, but these images are taken to be in [0, 1]; {_SWITCH}")
             return images
         pixels = self._undo(images)
-        if not _within(pixels, _HALF_A_LEVEL):
+        if not _within(pixels, _slack(images)):
             raise InputError(self._fits_neither(images))
         exact = _on_grid(pixels, images.dtype).view(-1, 1, 1, 1)
         return torch.where(exact, pixels.mul(255).round() / 255, pixels).clamp(0, 1)
@@ -62,11 +62,11 @@ class Denormaliser:
         return self.normalised
 
     def _are_normalised(self, images: Tensor) -> bool:
-        ends = torch.stack([images.amin((0, 2, 3)), images.amax((0, 2, 3))])[..., None, None]
+        ends = torch.stack([images.amin((0, 2, 3)).float(), images.amax((0, 2, 3)).float()])[..., None, None]
         plain = _within(ends, _ROUNDING)
         if plain and not (self._suits(images) and (self.mean.any() or self.std.ne(1).any())):
             return False
-        if not _within(self._undo(ends), _HALF_A_LEVEL):
+        if not _within(self._undo(ends), _slack(images)):
             if plain:
                 return False
             raise InputError(self._fits_neither(ends))
@@ -74,7 +74,7 @@ class Denormaliser:
         from_bytes, levels = bool(_on_grid(self._undo(sample), images.dtype).all()), len(sample[:, 0].unique())
         if not plain:
             # Few distinct values show 8-bit images, which the right constants would put back on their levels.
-            off_levels = 32 <= levels <= min(256, sample[:, 0].numel() // 4)
+            off_levels = images.dtype != torch.bfloat16 and 32 <= levels <= min(256, sample[:, 0].numel() // 4)
             unconfirmed = self.presume_plain and not _spans(self._undo(ends))
             if (off_levels or unconfirmed) and not (from_bytes or self.in_doubt):
                 raise InputError(
@@ -115,8 +115,14 @@ class Denormaliser:
         return f"mean [{mean}] and std [{std}]"
 
 
+def _slack(images: Tensor) -> float:
+    """How far outside [0, 1] rounding can put a pixel. bfloat16 is too coarse to keep its level."""
+    return _HALF_A_LEVEL * (3 if images.dtype == torch.bfloat16 else 1)
+
+
 def _within(values: Tensor, slack: float) -> bool:
-    return bool(values.min() >= -slack and values.max() <= 1 + slack)
+    low, high = values.aminmax()
+    return bool((low >= -slack) & (high <= 1 + slack))
 
 
 def _spans(values: Tensor) -> bool:

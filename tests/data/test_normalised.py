@@ -80,3 +80,11 @@ def test_the_first_batch_decides_and_later_ones_are_checked():
     keep(bright)
     with pytest.raises(InputError, match=r"taken to be in \[0, 1\]"):
         keep(smooth(-1, 1))
+
+
+@pytest.mark.parametrize("constants", [IMAGENET, HALVES, ((0.1307,), (0.3081,))])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bit_floats_come_back_within_a_level_also_under_autocast(constants, dtype):
+    with torch.autocast("cpu"):
+        found = Denormaliser(*constants)(normalize(bytes_between(0, 255), *constants).to(dtype))
+    torch.testing.assert_close(found, bytes_between(0, 255), atol=1 / 255, rtol=0)
