@@ -188,7 +188,7 @@ class RobustModule(LightningModule, Generic[M]):
             raise InputError("schedules are shares of the run, so it needs an end: set trainer.max_epochs or max_steps")
         for config in self.trainer.lr_scheduler_configs:
             if isinstance(config.scheduler, RunSchedule):
-                config.scheduler.catch_up()
+                config.scheduler.step()  # a resumed run may have another length than the one that saved the rates
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         batch = self._training_reader.labelled(batch)

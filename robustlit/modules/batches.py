@@ -21,7 +21,7 @@ class BatchReader:
     """Reads one loader. Its first batch shows whether it normalises as ``model`` states, and all are held to that."""
 
     def __init__(self, model: ModelSettings | None, normalised: bool | None, *, rank: int, ranks: int) -> None:
-        self.rank, self.ranks, self.seen = rank, ranks, 0
+        self.rank, self.ranks, self.seen, self.checked = rank, ranks, 0, False
         stated = model.normalisation if model else None
         if normalised and not stated:
             raise InputError(f"normalised=True needs {_STATEMENT}")
@@ -31,9 +31,14 @@ class BatchReader:
         images = images_of(batch)
         if not (isinstance(images, Tensor) and images.ndim == 4 and images.is_floating_point()):
             raise InputError("the images of a batch must be a tensor of (N, C, H, W) floats")
-        if self.denormalise and not isinstance(batch, Batch | FilledBatch):  # ours are never normalised
+        if isinstance(batch, Batch | FilledBatch):
+            # Ours are never normalised, and each look costs a wait for the device.
+            if self.checked:
+                return images
+        elif self.denormalise:
             return self.denormalise(images).to(images.dtype)
-        low, high = images.aminmax() if len(images) else (0, 1)
+        self.checked = True
+        low, high = torch.stack(images.aminmax()).tolist() if len(images) else (0, 1)
         if low < 0 or high > 1:
             raise InputError(
                 f"pixels run from {low:g} to {high:g}, but must be in [0, 1], the unit of eps and sigma; "

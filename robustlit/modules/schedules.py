@@ -53,15 +53,15 @@ class RunSchedule(LRScheduler):
         super().__init__(optimizer)
         self.factor = factor
 
-    def get_lr(self) -> list[float | Tensor]:
-        # Fine-tuning callbacks add groups as they go.
-        self.base_lrs += [group["lr"] for group in self.optimizer.param_groups[len(self.base_lrs) :]]
-        return [rate * self.factor() for rate in self.base_lrs]
+    def step(self, epoch: int | None = None) -> None:
+        """It counts nothing, so it may be called at any time."""
+        groups, factor = self.optimizer.param_groups, self.factor()
+        self.base_lrs += [group["lr"] for group in groups[len(self.base_lrs) :]]  # fine-tuning callbacks add groups
+        for group, rate in zip(groups, self.base_lrs, strict=True):
+            group["lr"] = rate * factor
 
-    def catch_up(self) -> None:
-        """A resumed run may have another length than the one that saved the optimiser's rates."""
-        for group, rate in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
-            group["lr"] = rate
+    def get_last_lr(self) -> list[float | Tensor]:
+        return [group["lr"] for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
         return {}
