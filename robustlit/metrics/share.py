@@ -27,7 +27,8 @@ class Share(Metric):
         """One bool for each image that the share is out of."""
         if flags.ndim != 1 or flags.dtype != torch.bool:
             raise InputError(f"a share counts one bool for each image, not {flags.dtype} of shape {tuple(flags.shape)}")
-        self.counts += torch.tensor([int(flags.sum()), len(flags)], device=self.device)
+        self.counts[0] += flags.sum().to(self.device)
+        self.counts[1] += len(flags)
 
     def compute(self) -> Tensor:
         flagged, seen = self.counts.cpu().double()

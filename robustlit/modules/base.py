@@ -11,11 +11,12 @@ from typing import Any, ClassVar, Generic, Self, TypeVar, get_args
 import torch
 from lightning import LightningModule
 from torch import Tensor, nn
-from torchmetrics import MeanMetric, Metric
+from torchmetrics import Metric
 
 from robustlit.data.datamodule import Filling
 from robustlit.data.imageset import Batch
 from robustlit.errors import InputError, RobustlitError
+from robustlit.metrics import Share
 from robustlit.models.building import normalisation
 from robustlit.models.card import CARD_KEY, Card, with_normalisation
 from robustlit.models.normalising import refuse_normalising_twice
@@ -38,6 +39,13 @@ Outcomes = dict[str, Tensor | tuple[Tensor, ...]]
 
 MODULES: dict[str, type["RobustModule"]] = {}
 """The built-in ones, by the names of their methods."""
+
+
+class _Flags(Share):
+    """Counts in whole numbers. The Trainer casts a metric's floats to its precision, and bfloat16 stops at 256."""
+
+    def update(self, flags: Tensor) -> None:
+        self.count(flags)
 
 
 class RobustModule(LightningModule, Generic[M]):
@@ -115,7 +123,7 @@ class RobustModule(LightningModule, Generic[M]):
         return self.loss(batch[0], batch[1])
 
     def make_metrics(self) -> dict[str, Metric]:
-        return {name: MeanMetric() for name in ("accuracy", *self.measures)}
+        return {name: _Flags() for name in ("accuracy", *self.measures)}
 
     def measure(self, batch: Batch, predictions: Tensor) -> Outcomes:
         """What a validation batch adds to the metrics. The network is in eval mode."""

@@ -292,6 +292,13 @@ class TestValidationFigures:
             least = logits[:, :, None] - logits[:, None] - 0.02 * (weight[:, None] - weight).abs().sum(dim=-1)
         return network, images, logits, least + torch.eye(4)
 
+    def test_counts_stay_exact_in_a_trainer_of_sixteen_bits(self, toy):
+        network = nn.Sequential(nn.Flatten(), nn.Linear(1, 2))
+        network[1].bias.data = torch.tensor([9.0, 0.0])
+        images = DataLoader(TensorDataset(torch.zeros(1000, 1, 1, 1), (torch.arange(1000) % 10 < 3).long()), 7)
+        (found,) = toy.trainer(precision="bf16-true").validate(StandardModule(network), images, verbose=False)
+        assert found["val/accuracy"] == pytest.approx(0.7)
+
     def test_labels_that_would_broadcast_are_refused(self, toy):
         images, labels = toy.tensors(8)
         with pytest.raises(InputError, match=r"needs \(N,\) labels"):
