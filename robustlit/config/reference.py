@@ -1,7 +1,11 @@
 """The config reference, made from the schema: ``python -m robustlit.config.reference > docs/config.md``."""
 
+import ast
+import inspect
 import json
 from collections.abc import Iterator
+from copy import copy
+from itertools import pairwise
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -34,7 +38,7 @@ def reference() -> str:
 
 def _sections(title: str, prefix: str, schema: type[Schema], introduction: str = "") -> Iterator[str]:
     rows, groups = [], {}
-    for name, field in schema.model_fields.items():
+    for name, field in _fields(schema).items():
         inner = schemas_in(field.annotation)
         if inner and not prefix and name not in _OPAQUE:
             groups[name] = field, inner
@@ -50,6 +54,18 @@ def _sections(title: str, prefix: str, schema: type[Schema], introduction: str =
                 yield from _sections(f"{name}.name={tag_of(member)}", key, member, member.__doc__ or "")
             else:
                 yield from _sections(name, key, member, field.description or "")
+
+
+def _fields(schema: type[Schema]) -> dict[str, FieldInfo]:
+    """Each described by the string below it. Pydantic can do that at import, but every command would wait for it."""
+    fields = {name: copy(field) for name, field in schema.model_fields.items()}
+    for base in reversed([base for base in schema.__mro__ if issubclass(base, Schema)]):
+        definition: Any = ast.parse(inspect.getsource(base)).body[0]
+        for line in pairwise(definition.body):
+            match line:
+                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))) if name in fields:
+                    fields[name].description = text
+    return fields
 
 
 def _default(field: FieldInfo) -> str:
