@@ -70,6 +70,8 @@ def _explain(root: type[Schema], problem: "ErrorDetails") -> str:
             return f"unknown key {prefix + word!r}; {nearest(word, known, prefix=prefix)}"
         case "missing":
             return f"{key} is required"
+        case "union_tag_not_found":
+            return f"{key}.name is required"
         case "union_tag_invalid":
             return f"{key}.name cannot be {context['tag']!r}; {nearest(context['tag'], map(tag_of, holders))}"
         case "literal_error":

@@ -134,3 +134,9 @@ finally:
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout.endswith("False\n")
+
+
+@pytest.mark.parametrize("method", ["{width: 0.2}", "{name: null}"])
+def test_a_method_without_a_name_is_told_so(method):
+    with pytest.raises(InputError, match=r"^method\.name is required$"):
+        Request.read(None, [f"method={method}"]).config()
