@@ -10,10 +10,11 @@ from torch.autograd.graph import disable_saved_tensors_hooks
 
 from robustlit.attacks.differentiation import NoGradient, gradient_of, nodes_behind
 from robustlit.attacks.first_layer import QuickFirstLayer
-from robustlit.attacks.replay import Forward, replayed
+from robustlit.attacks.replay import replayed
 from robustlit.attacks.softening import Softening
 from robustlit.attacks.stem import Stem
 from robustlit.errors import RobustlitError
+from robustlit.models.classifier import Forward
 from robustlit.modes import seeded_globally
 from robustlit.seeding import generator_for
 from robustlit.watching import eagerly

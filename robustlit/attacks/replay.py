@@ -1,16 +1,14 @@
 """Bringing into view the operators that run where Python cannot intercept them."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from robustlit.models.classifier import Forward
 from robustlit.torch_private import Operators, unintercepted
 from robustlit.watching import each_leaf, eagerly, leaves
-
-Forward = Callable[[Tensor], Tensor]
 
 
 def replayed(network: Forward) -> Forward:

@@ -44,7 +44,7 @@ class Attack(Stage):
 
     @property
     def is_outside(self) -> bool:
-        return self.suite in ("", AUTOATTACK) and bool(self.suite or self.custom)
+        return self.suite == AUTOATTACK if self.suite else bool(self.custom)
 
     def run(self, record: Record) -> None:
         for goal in record.goals:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from robustlit.attacks.replay import Forward
+from robustlit.models.classifier import Forward
 from robustlit.seeding import generator_for
 from robustlit.watching import Calls, eagerly
 

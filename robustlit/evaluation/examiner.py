@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from robustlit.analysis import Goal, Pipeline, Record, Stage
 from robustlit.attacks.stages import suite, trial
+from robustlit.attacks.teams import TeamLosses
 from robustlit.certify import SmoothedClassifier, make_engine
 from robustlit.certify.smoothing.stage import Smoothed, Smoothing
 from robustlit.certify.stages import bound_stages
@@ -158,9 +159,9 @@ class Examiner:
         ruled_out = np.ones((count, width), dtype=bool)
         if width:
             ruled_out[:, _column(self.competing)] = _column(record.ruled_out)
-        losses = np.zeros((count, self.classes, 2 * ("team losses" in record.notes)), dtype=np.float32)
+        losses = np.zeros((count, self.classes, 2 * (TeamLosses.name in record.notes)), dtype=np.float32)
         if losses.size:
-            losses[:, _column(self.competing)] = _column(record.notes["team losses"])
+            losses[:, _column(self.competing)] = _column(record.notes[TeamLosses.name])
         no, no_points = np.zeros(count, dtype=bool), np.zeros((count, len(self.plan.outside_attacks)), dtype=np.int64)
         return Verdicts(
             **vars(answers),

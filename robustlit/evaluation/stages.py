@@ -12,6 +12,7 @@ from robustlit.analysis import Guarded, Stage
 from robustlit.attacks import stages as attacks
 from robustlit.attacks.outside import CustomAttack
 from robustlit.attacks.teams import TeamLosses
+from robustlit.certify.smoothing.stage import Smoothing
 from robustlit.certify.stages import AUTO, CASCADE, stages_for
 from robustlit.errors import InputError
 from robustlit.plugins import Named, Registry, checked_arguments, import_function, is_reference
@@ -19,7 +20,7 @@ from robustlit.settings.attack import AttackSettings
 from robustlit.settings.evaluation import EvaluationSettings
 from robustlit.threat import NamedThreat
 
-SMOOTHING = "smoothing"
+SMOOTHING = Smoothing.name
 KEY = "evaluation.stages"
 
 Planned = Stage | str
