@@ -109,6 +109,8 @@ def _check_list(settings: EvaluationSettings, stages: Sequence[Planned]) -> None
         raise InputError(f"{KEY} lists {named.name} twice, which would find the same; attack.restarts tries new starts")
     if not proves and (len(built) < len(stages) or settings.certify.radii):
         raise InputError(f"{KEY} lists no bound, which probe, rivals and certify.radii need")
+    for stage in (stage for stage in built if stage.proves and settings.sigma):
+        raise InputError(f"{KEY}: what is deployed is smoothed, so {stage.name} cannot prove anything of it")
     if settings.attack.eps is not None and all(stage.proves for stage in built):
         raise InputError(f"{KEY} lists no attack, which attack.eps needs")
 

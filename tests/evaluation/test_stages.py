@@ -193,6 +193,11 @@ def test_a_users_prover_is_audited(linear, own, tmp_path):
         linear.evaluate(threat={"eps": 0.5}, evaluation={"stages": [f"{own}:Boast", "pgd"]}, out=tmp_path / "run")
 
 
+def test_a_users_prover_is_not_passed_off_as_smoothing(linear, own):
+    with pytest.raises(InputError, match="smoothed, so Boast cannot prove"):
+        run(linear, f"{own}:Boast", certify={"sigma": 0.5})
+
+
 def test_a_users_attack_function_has_checked_settings(linear, own):
     def left(**settings):
         attack = {"suite": "none", "custom": [{"name": f"{own}:step", **settings}]}
